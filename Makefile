@@ -45,7 +45,7 @@ fuzz: build build/fuzz/seeds.pickle ## Load and run 200,000 damaged models
 lint: build $(VENV)/.extra-lint ## Run the linters and the type checker
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	PATH="$(abspath $(BIN)):$$PATH" cython-lint kernels/*.pyx kernels/*.pxd
+	PATH="$(abspath $(BIN)):$$PATH" cython-lint kernels/*/*.pyx kernels/*/*.pxd
 	$(BIN)/mypy
 
 format: $(VENV)/.extra-lint ## Format the Python and C files
@@ -61,7 +61,7 @@ dist: $(VENV)/.requirements ## Build an sdist, and a wheel from it, in dist/
 	$(BIN)/python -m build
 
 clean: ## Remove the virtual environment and all that was built
-	rm -rf $(VENV) build dist *.egg-info kernels/*.so ortpy/_kernels
+	rm -rf $(VENV) build dist *.egg-info kernels/*/*.so ortpy/_kernels
 
 build/fuzz/seeds.pickle: $(wildcard tests/ops/*.py tests/passes/*.py) $(VENV)/.extra-test
 	@mkdir -p $(@D)

@@ -1,4 +1,4 @@
-"""Builds each kernels/*.pyx as a module of ortpy._kernels.
+"""Builds each kernels/*/*.pyx as a module of ortpy._kernels.
 
 A module names its C files in a `# distutils: sources = ...` line. Those under native/micro/ are
 compiled once for each instruction set; everything else is baseline code, so the wheel is portable.
@@ -111,10 +111,11 @@ class BuildPerTarget(build_ext):
 def stage_declarations() -> Path:
     """Cython finds `ortpy._kernels.x` only in folders of that name, which package_dir is not."""
     package = BUILD / "pxd" / "ortpy" / "_kernels"
-    package.mkdir(parents=True, exist_ok=True)
-    wanted = {package / file.name: file.read_text() for file in KERNELS.glob("*.pxd")}
-    wanted |= {folder / "__init__.pxd": "" for folder in (package, package.parent)}
+    wanted = {package / f.relative_to(KERNELS): f.read_text() for f in KERNELS.glob("*/*.pxd")}
+    folders = {package, package.parent, *(path.parent for path in wanted)}
+    wanted |= {folder / "__init__.pxd": "" for folder in folders}
     for path, text in wanted.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
         if not path.exists() or path.read_text() != text:
             path.write_text(text)
     return BUILD / "pxd"
@@ -123,14 +124,14 @@ def stage_declarations() -> Path:
 def extensions() -> list[Extension]:
     modules = [
         Extension(
-            f"ortpy._kernels.{source.stem}",
+            f"ortpy._kernels.{source.parent.name}.{source.stem}",
             [str(source)],
             include_dirs=[str(NATIVE), numpy.get_include()],
             define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
             extra_compile_args=["-O2", *COMMON_FLAGS, *DEBUG_FLAGS],
             extra_link_args=SANITIZERS,
         )
-        for source in sorted(KERNELS.glob("*.pyx"))
+        for source in sorted(KERNELS.glob("*/*.pyx"))
     ]
     return cythonize(
         modules,
@@ -145,11 +146,15 @@ if __name__ == "__main__":
     if sys.platform == "darwin":  # a universal Python would ask for two architectures at once
         os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
     setup(
-        packages=[*find_packages(include=["ortpy*"], exclude=["*._kernels"]), "ortpy._kernels"],
+        packages=[
+            *find_packages(include=["ortpy*"], exclude=["*._kernels*"]),
+            "ortpy._kernels",
+            *(f"ortpy._kernels.{name}" for name in find_packages(KERNELS)),
+        ],
         package_dir={"ortpy._kernels": "kernels"},
         package_data={
             "ortpy": ["py.typed"],
-            "ortpy._kernels": ["*.pyi"],
+            "": ["*.pyi"],
             "ortpy.cli": ["demo_data/*"],
             "ortpy.dropin": ["path/*.py"],
         },

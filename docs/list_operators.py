@@ -7,11 +7,11 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from onnx import defs
+from ortpy._kernels.runtime.core import Kernel
 
-from ortpy._kernels.core import Kernel
-from ortpy.graph.ir import NEWEST
-from ortpy.ops.registry import INTERNAL, OPERATORS, Operator, load_families
-from ortpy.passes.expand import NEWEST_OPSETS
+from ortpy.compiler.graph.ir import NEWEST
+from ortpy.compiler.opdef.registry import INTERNAL, OPERATORS, Operator, load_families
+from ortpy.compiler.passes.simplify.expand import NEWEST_OPSETS
 
 MARKER = "<!-- The rest is written by docs/list_operators.py. -->\n"
 PYTHON_KERNELS = {"NumpyKernel", "Driver"}
@@ -33,7 +33,7 @@ def kernels_of(function: Callable[..., Any], seen: set[object]) -> set[str]:
     named = [getattr(item, "__wrapped__", item) for item in named]
     found = {x.__name__ for x in named if isinstance(x, type) and issubclass(x, Kernel)}
     for item in named:
-        is_ours = isinstance(item, FunctionType) and item.__module__.startswith("ortpy.ops")
+        is_ours = isinstance(item, FunctionType) and ".compiler.op" in item.__module__
         if is_ours and item not in seen:
             found |= kernels_of(item, seen)
     return found - {"Kernel"}

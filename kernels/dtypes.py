@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-
 from ortpy._kernels import errors
 
 UNKNOWN = 0

@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 try:
-    importlib.import_module("ortpy._kernels.core")
+    importlib.import_module("ortpy._kernels.runtime.core")
 except ModuleNotFoundError as error:
     if not (error.name or "").startswith("ortpy._kernels"):
         raise
@@ -17,7 +17,7 @@ except ModuleNotFoundError as error:
         "`make build` in that checkout, or start Python elsewhere to use an installed ortpy."
     ) from None
 
-from ortpy.environment import (
+from ortpy.api.environment import (
     disable_telemetry_events,
     enable_telemetry_events,
     get_all_providers,
@@ -28,6 +28,7 @@ from ortpy.environment import (
     preload_dlls,
     set_default_logger_verbosity,
 )
+from ortpy.api.metadata import ModelMetadata, NodeArg
 from ortpy.errors import (
     Fail,
     InvalidArgument,
@@ -37,8 +38,6 @@ from ortpy.errors import (
     RuntimeException,
 )
 from ortpy.errors import NotImplemented as NotImplemented
-from ortpy.log import set_default_logger_severity
-from ortpy.metadata import ModelMetadata, NodeArg
 from ortpy.options import (
     ExecutionMode,
     ExecutionOrder,
@@ -46,14 +45,15 @@ from ortpy.options import (
     RunOptions,
     SessionOptions,
 )
+from ortpy.runtime.log import set_default_logger_severity
 from ortpy.session import InferenceSession
 from ortpy.version import VERSION
 
 if TYPE_CHECKING:
-    from ortpy.binding import IOBinding
-    from ortpy.cluster import map_dask
+    from ortpy.api.binding import IOBinding
+    from ortpy.api.cluster import map_dask
+    from ortpy.api.values import OrtValue
     from ortpy.dropin import replace_onnxruntime
-    from ortpy.values import OrtValue
 
 __version__ = VERSION
 
@@ -90,9 +90,9 @@ __all__ = [
 
 # Imported on first use, to keep them out of every cold start.
 _LAZY_MODULES = {
-    "IOBinding": "ortpy.binding",
-    "OrtValue": "ortpy.values",
-    "map_dask": "ortpy.cluster",
+    "IOBinding": "ortpy.api.binding",
+    "OrtValue": "ortpy.api.values",
+    "map_dask": "ortpy.api.cluster",
     "replace_onnxruntime": "ortpy.dropin",
 }
 

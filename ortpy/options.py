@@ -9,11 +9,11 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from ortpy._kernels.dtypes import UNKNOWN
-from ortpy._kernels.program import Flag
+from ortpy._kernels.runtime.program import Flag
+from ortpy.api.feeds import convert
+from ortpy.api.metadata import ValueType
+from ortpy.compiler.graph.constant import Array
 from ortpy.errors import InvalidArgument
-from ortpy.feeds import convert
-from ortpy.graph.constant import Array
-from ortpy.metadata import ValueType
 
 PRECISIONS = ("float32", "bfloat16")
 
@@ -56,12 +56,12 @@ class Options:
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        from ortpy.pickling import options_record
+        from ortpy.api.pickling import options_record
 
         return options_record(self)
 
     def __setstate__(self, record: dict[str, Any]) -> None:
-        from ortpy.pickling import restore_options
+        from ortpy.api.pickling import restore_options
 
         restore_options(self, record)
 
@@ -173,7 +173,7 @@ class SessionOptions(Options):
         It gets read-only arrays, and returns an array or a tuple of them. Each output has the numpy
         type in `output_types`, or else the one that the model declares, or else the first input's.
         """
-        from ortpy.values import element_code
+        from ortpy.api.values import element_code
 
         if not callable(function):
             raise InvalidArgument(f"the custom operator {name} needs a function, not {function!r}")

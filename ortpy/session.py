@@ -8,22 +8,22 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ortpy._kernels.core import ISA
-from ortpy._kernels.program import StepFailure
-from ortpy.compile import compile_model
-from ortpy.environment import CPU_PROVIDER, Providers, warn_of_other_providers
+from ortpy._kernels.runtime.core import ISA
+from ortpy._kernels.runtime.program import StepFailure
+from ortpy.api.environment import CPU_PROVIDER, Providers, warn_of_other_providers
+from ortpy.api.feeds import arguments_for, no_such_name
+from ortpy.api.metadata import ModelMetadata, NodeArg
+from ortpy.compiler.model import compile_model
 from ortpy.errors import InvalidArgument, RuntimeException
-from ortpy.feeds import arguments_for, no_such_name
-from ortpy.labels import explain
-from ortpy.log import INFO, log
-from ortpy.machine import default_threads, usable_memory
-from ortpy.metadata import ModelMetadata, NodeArg
 from ortpy.options import RunOptions, SessionOptions
+from ortpy.runtime.labels import explain
+from ortpy.runtime.log import INFO, log
+from ortpy.runtime.machine import default_threads, usable_memory
 
 if TYPE_CHECKING:
-    from ortpy.binding import IOBinding
-    from ortpy.profiling import Profiler
-    from ortpy.values import OrtValue
+    from ortpy.api.binding import IOBinding
+    from ortpy.api.profiling import Profiler
+    from ortpy.api.values import OrtValue
 
 MAX_THREADS = 1 << 16
 
@@ -66,7 +66,7 @@ class InferenceSession:
         self._providers, self._provider_options = self.get_providers(), self.get_provider_options()
         self._profiler: Profiler | None = None
         if options.enable_profiling:
-            from ortpy import profiling
+            from ortpy.api import profiling
 
             self._profiler = profiling.Profiler(options.profile_file_prefix, started)
         seconds = (time.monotonic_ns() - started) / 1e9
@@ -134,7 +134,7 @@ class InferenceSession:
         input_dict_ort_values: Mapping[str, OrtValue],
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
-        from ortpy.values import OrtValue
+        from ortpy.api.values import OrtValue
 
         return list(map(OrtValue, self.run(output_names, input_dict_ort_values, run_options)))
 
@@ -159,7 +159,7 @@ class InferenceSession:
         threading.Thread(target=work, name="ortpy.run_async").start()
 
     def io_binding(self) -> IOBinding:
-        from ortpy.binding import IOBinding
+        from ortpy.api.binding import IOBinding
 
         return IOBinding(self)
 
@@ -213,12 +213,12 @@ class InferenceSession:
         return 0 if self._profiler is None else self._profiler.epoch_ns
 
     def __getstate__(self) -> dict[str, Any]:
-        from ortpy.pickling import session_record
+        from ortpy.api.pickling import session_record
 
         return session_record(self._compiled, self._sess_options, vars(self))
 
     def __setstate__(self, record: dict[str, Any]) -> None:
-        from ortpy.pickling import read_session_record
+        from ortpy.api.pickling import read_session_record
 
         model, options, attributes = read_session_record(record)
         self._load(model, options)

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from onnx import defs, helper
 
-from ortpy.ops.registry import OPERATORS, find, load_families
-from ortpy.passes.expand import NEWEST_OPSETS
+from ortpy.compiler.opdef.registry import OPERATORS, find, load_families
+from ortpy.compiler.passes.simplify.expand import NEWEST_OPSETS
 
 DOCS = Path(__file__).parent.parent / "docs"
 UNBOUNDED = (-3.4028234663852886e38, 3.4028234663852886e38)

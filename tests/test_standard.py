@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from facts import check_facts
 from onnx import helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from support import assert_same, build, f32
+from support.facts import check_facts
 
 import ortpy
 from ortpy import backend
-from ortpy.passes.pipeline import Tuning
+from ortpy.compiler.passes.pipeline import Tuning
 
 # The standard leaves the random stream open, so these cases' stored outputs bind no runtime.
 RANDOM = ("test_bernoulli", "test_training_dropout", "test_random")

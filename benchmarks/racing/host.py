@@ -92,7 +92,7 @@ class Host:
         return self.workload.time_leg(self.run, leg, seconds)
 
     def peak_gflops(self, seconds: float) -> float:
-        return importlib.import_module("ortpy._kernels.gemm").peak_gflops(seconds)
+        return importlib.import_module("ortpy._kernels.gemm.float_gemm").peak_gflops(seconds)
 
     def peak_bytes(self) -> int:
         if sys.platform == "linux":  # where ru_maxrss would include the parent's peak

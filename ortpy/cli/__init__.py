@@ -9,8 +9,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from ortpy.api.environment import get_build_info
 from ortpy.cli.terminal import printable
-from ortpy.environment import get_build_info
 from ortpy.errors import Fail
 
 COMMANDS = {

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ortpy._kernels.core import ISA
+from ortpy._kernels.runtime.core import ISA
 from ortpy.cli.terminal import say, to_json
 from ortpy.session import InferenceSession
 

@@ -15,11 +15,11 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from ortpy._kernels import dtypes
+from ortpy.api.feeds import convert, no_such_name
+from ortpy.api.metadata import NodeArg, ValueType, read_type
+from ortpy.compiler.graph.load import ModelFile
+from ortpy.compiler.graph.tensors import read_tensor
 from ortpy.errors import InvalidArgument, NoSuchFile
-from ortpy.feeds import convert, no_such_name
-from ortpy.graph.load import ModelFile
-from ortpy.graph.tensors import read_tensor
-from ortpy.metadata import NodeArg, ValueType, read_type
 from ortpy.options import SessionOptions
 from ortpy.session import InferenceSession
 

@@ -6,13 +6,13 @@ from argparse import ArgumentParser, Namespace
 from collections import Counter
 from typing import Any
 
+from ortpy.api.metadata import ModelMetadata, NodeArg, read_type
 from ortpy.cli.terminal import byte_size, say, say_table, to_json
-from ortpy.compile import as_model_errors
+from ortpy.compiler.graph.load import ModelFile
+from ortpy.compiler.graph.reader import read_opsets
+from ortpy.compiler.model import as_model_errors
+from ortpy.compiler.passes.simplify.expand import unsupported_nodes
 from ortpy.errors import Fail
-from ortpy.graph.load import ModelFile
-from ortpy.graph.reader import read_opsets
-from ortpy.metadata import ModelMetadata, NodeArg, read_type
-from ortpy.passes.expand import unsupported_nodes
 from ortpy.session import InferenceSession
 
 MAX_TEXT = 80

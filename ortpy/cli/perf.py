@@ -16,12 +16,12 @@ from typing import Any
 
 import numpy as np
 
-from ortpy._kernels.core import ISA
+from ortpy._kernels.runtime.core import ISA
+from ortpy.api.environment import CPU_PROVIDER
 from ortpy.cli import arguments
 from ortpy.cli.difference import difference
 from ortpy.cli.inputs import gather_feeds, open_session
 from ortpy.cli.terminal import Progress, byte_size, say, say_table, to_json
-from ortpy.environment import CPU_PROVIDER
 from ortpy.errors import Fail, InvalidArgument
 
 MAX_CONCURRENT = 1024

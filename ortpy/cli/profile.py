@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from ortpy._kernels.dtypes import numpy_type
+from ortpy.api.feeds import arguments_for
 from ortpy.cli import arguments
 from ortpy.cli.inputs import gather_feeds, open_session
 from ortpy.cli.profile_page import render_page
 from ortpy.cli.stepper import open_stepper
 from ortpy.cli.terminal import Progress, describe, say, say_table, to_json
-from ortpy.feeds import arguments_for
-from ortpy.files import replacing
-from ortpy.graph.ir import Node, Origin, Value
-from ortpy.labels import Label
+from ortpy.compiler.graph.ir import Node, Origin, Value
 from ortpy.options import SessionOptions
+from ortpy.runtime.files import replacing
+from ortpy.runtime.labels import Label
 from ortpy.session import InferenceSession
 
 # These touch none of their input, and these only as much as they write.

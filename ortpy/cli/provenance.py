@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ortpy.cli.terminal import describe
-from ortpy.graph.ir import Graph, Node, Value
+from ortpy.compiler.graph.ir import Graph, Node, Value
 
 SHOWN_VALUES = 8
 LARGE = 10.0

@@ -13,7 +13,7 @@ from ortpy.cli.arguments import add_model_and_feeds, session_options
 from ortpy.cli.inputs import gather_feeds, open_session
 from ortpy.cli.terminal import describe, say, to_json
 from ortpy.errors import InvalidArgument
-from ortpy.files import replacing
+from ortpy.runtime.files import replacing
 
 SHOWN_VALUES = 100
 SHOWN_ITEMS = 10

@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from ortpy._kernels.program import StepFailure
-from ortpy.compile import as_model_errors, open_model, read_model
+from ortpy._kernels.runtime.program import StepFailure
+from ortpy.compiler.graph.ir import Node
+from ortpy.compiler.graph.load import Model
+from ortpy.compiler.lower import lower
+from ortpy.compiler.model import as_model_errors, open_model, read_model
+from ortpy.compiler.passes.pipeline import Tuning, optimise
 from ortpy.errors import Fail
-from ortpy.graph.ir import Node
-from ortpy.graph.load import Model
-from ortpy.labels import Label, explain
-from ortpy.lower import lower
-from ortpy.machine import usable_memory
 from ortpy.options import SessionOptions
-from ortpy.passes.pipeline import Tuning, optimise
+from ortpy.runtime.labels import Label, explain
+from ortpy.runtime.machine import usable_memory
 
 
 class Stepper:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ortpy._kernels import dtypes
-from ortpy.metadata import NodeArg, element_name
+from ortpy.api.metadata import NodeArg, element_name
 from ortpy.session import InferenceSession
 
 

@@ -53,7 +53,7 @@ def test_a_cluster_finishes_when_a_worker_is_killed(tmp_path):
         return block
 
     def loaded_sessions():
-        from ortpy import cluster
+        from ortpy.api import cluster
 
         return [session._threads for session in cluster._sessions.values()]
 

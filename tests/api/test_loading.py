@@ -13,8 +13,8 @@ from onnx import helper, numpy_helper
 from support import assert_same, build, load, rand
 
 import ortpy
-from ortpy.graph.constant import Constant
-from ortpy.graph.load import ModelFile
+from ortpy.compiler.graph.constant import Constant
+from ortpy.compiler.graph.load import ModelFile
 
 X, W = rand(2, 64), rand(64, 48)
 

@@ -10,7 +10,7 @@ import pytest
 from support import assert_same, build, f32, rand
 
 import ortpy
-from ortpy import pickling
+from ortpy.api import pickling
 
 X, W = rand(3, 64), rand(64, 32)
 

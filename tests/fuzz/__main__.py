@@ -19,7 +19,7 @@ import numpy as np
 import ortpy
 from fuzz.mutations import DATA_FILE, Mutant
 from fuzz.seeds import read_seeds
-from ortpy.ops.registry import load_families
+from ortpy.compiler.opdef.registry import load_families
 
 IS_SANITIZED = "ASAN_OPTIONS" in os.environ
 MEMORY_LIMIT = 16 << 20

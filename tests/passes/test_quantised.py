@@ -6,8 +6,8 @@ Scales are powers of two, so that both ways are exact and must agree on every le
 import ml_dtypes
 import numpy as np
 import pytest
-from quantised_support import BYTE_TYPES, levels
 from support import assert_same, build, f32, i64, load, rand, steps
+from support.quantised import BYTE_TYPES, levels
 
 from ortpy import errors
 

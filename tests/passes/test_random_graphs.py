@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from facts import check_facts
 from support import assert_same, build, f32, i64, load
+from support.facts import check_facts
 
 import ortpy
-from ortpy.passes.pipeline import Tuning
+from ortpy.compiler.passes.pipeline import Tuning
 
 UNARY = [
     "Relu",

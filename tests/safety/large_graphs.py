@@ -24,7 +24,7 @@ CONSTS = {
 }
 MEASURE = """
 import sys, time, ortpy
-from ortpy.ops.registry import load_families
+from ortpy.compiler.opdef.registry import load_families
 def peak():
     return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
 load_families()

@@ -7,8 +7,8 @@ from safety.models import FILLED, nested_branches, network_feeds
 from support import assert_same, build, f32, i64, load, rand, steps
 
 import ortpy
-from ortpy.graph import reader
-from ortpy.machine import memory_quota
+from ortpy.compiler.graph import reader
+from ortpy.runtime.machine import memory_quota
 
 
 def limited(model, limit):

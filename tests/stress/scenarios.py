@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from messages import assert_mentions, error_of
 from support import assert_same, build, i64, load, rand
+from support.messages import assert_mentions, error_of
 
 import ortpy
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from messages import assert_mentions, error_of
 from support import assert_same, build, check, f32, i64, load, rand
+from support.messages import assert_mentions, error_of
 
 
 def test_concat_with_an_empty_cache():

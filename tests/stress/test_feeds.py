@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from messages import assert_mentions, error_of
 from support import assert_same, build, check, load, rand
+from support.messages import assert_mentions, error_of
 
 X, W = rand(6, 11), rand(11, 5)
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from oracles import conv, normalize, pool, softmax
 from support import check, f32, i64, rand
+from support.oracles import conv, normalize, pool, softmax
 
 LAYER_NORM = """
     mean = ReduceMean<axes=[{axis}]>(x)

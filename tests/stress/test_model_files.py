@@ -5,8 +5,8 @@ import shutil
 import numpy as np
 import onnx
 import pytest
-from messages import assert_mentions, error_of
 from support import assert_same, build, check, declare, f32, i64, load, rand
+from support.messages import assert_mentions, error_of
 
 import ortpy
 

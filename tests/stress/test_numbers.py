@@ -5,8 +5,8 @@ Lengths such as 67 reach both the vector body and the scalar tail of a SIMD kern
 
 import numpy as np
 import pytest
-from oracles import quantize
 from support import build, check, f32, i64, load, rand
+from support.oracles import quantize
 
 
 def with_nans(length=67):

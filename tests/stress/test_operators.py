@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from oracles import conv, conv_transpose, interpolate, pool, softmax
 from support import INT64_MAX, INT64_MIN, assert_same, build, check, f32, i64, load, rand
+from support.oracles import conv, conv_transpose, interpolate, pool, softmax
 
 SOURCE_POSITION = {
     "half_pixel": lambda i, old, new: (i + 0.5) * old / new - 0.5,

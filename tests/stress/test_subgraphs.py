@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from messages import assert_mentions, error_of
 from support import build, check, f32, i64, load, rand
+from support.messages import assert_mentions, error_of
 
 RUNNING_SUM = """
     y, history = Loop<body = step (int64 i, bool go, float[3] total)

@@ -6,8 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-
-from ortpy._kernels.core import ISA, available_isas
+from ortpy._kernels.runtime.core import ISA, available_isas
 
 TESTS = Path(__file__).parents[1]
 INTEGER_TESTS = [
@@ -37,7 +36,7 @@ def rerun(files, **settings):
 
 
 def choose(isa):
-    return python("-c", "from ortpy._kernels.core import ISA; print(ISA)", isa=isa)
+    return python("-c", "from ortpy._kernels.runtime.core import ISA; print(ISA)", isa=isa)
 
 
 @pytest.mark.parametrize("isa", [isa for isa in available_isas() if isa != ISA])

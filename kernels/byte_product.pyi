@@ -1,6 +1,0 @@
-from ortpy._kernels.core import Kernel
-
-class ByteProduct:
-    depth: int
-    columns: int
-    def __init__(self, kernel: Kernel, depth: int, columns: int) -> None: ...

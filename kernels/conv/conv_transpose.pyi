@@ -1,0 +1,3 @@
+from ortpy._kernels.conv.filters import Filter
+
+class ConvTranspose(Filter): ...

@@ -1,0 +1,16 @@
+from ortpy._kernels.conv.window import Window
+from ortpy._kernels.runtime.core import Kernel
+
+class Pool(Kernel): ...
+
+class MaxPool(Pool):
+    def __init__(self, window: Window, column_major: int) -> None: ...
+
+class AveragePool(Pool):
+    def __init__(self, window: Window, counts_padding: int) -> None: ...
+
+class LpPool(Pool):
+    def __init__(self, window: Window, p: float) -> None: ...
+
+class LRN(Kernel):
+    def __init__(self, size: int, alpha: float, beta: float, bias: float) -> None: ...

@@ -1,0 +1,419 @@
+# distutils: sources = kernels/native/micro/winograd.c
+"""Convolution with fewer multiplications: square 3x3 and 5x5 filters, and 3, 5 or 7 taps in a line.
+
+Transformed weights are up to four times as large, so whether a form pays depends on the input's
+size. The choice is made for each call, and a form's weights are made when it is first chosen.
+"""
+
+from libc.math cimport INFINITY
+from libc.stdint cimport int16_t
+from libc.string cimport memset
+
+from ortpy._kernels.runtime.core cimport (
+    Epilogue, Isa, Storage, active_isa, ceil_div, checked_product, parallel_for, round_up,
+)
+from ortpy._kernels.gemm.float_gemm cimport (
+    Lookahead, Matrix, Product, l2_cache_bytes, look_ahead, multiply_alone, multiply_series,
+    packed_size, panel_count, panels_of, product, vector_lanes,
+)
+from ortpy._kernels.conv.window cimport Geometry
+
+import math
+
+
+cdef extern from "micro/winograd.h" nogil:
+    const float WINOGRAD_PAIRS[4][4]
+
+    ctypedef struct Patch:
+        int64_t origin
+        int16_t top, bottom, left, right
+
+    ctypedef struct Transform:
+        int points, outputs, is_square
+        const Patch *patches
+        int64_t count, step_y, step_x, channels, point_step, tile_step
+        float *pixels
+        float *transformed
+        const float *bias
+        const float *residual
+        float slope, low, high
+
+    ctypedef struct WinogradOps:
+        int (*input)(const Transform *) noexcept nogil
+        void (*output)(const Transform *) noexcept nogil
+        void (*combine)(float *, const float *, const float *, int, int64_t) noexcept nogil
+
+    const WinogradOps *winograd_for(Isa isa)
+
+cdef extern from * nogil:
+    """
+    #define load_pointer(place) __atomic_load_n(place, __ATOMIC_ACQUIRE)
+    #define store_pointer(place, value) __atomic_store_n(place, value, __ATOMIC_RELEASE)
+    """
+    const float *load_pointer(const float **place)
+    void store_pointer(const float **place, const float *value)
+
+
+cdef const WinogradOps *ops = winograd_for(active_isa())
+cdef int64_t LANES = vector_lanes()
+
+cdef struct Form:
+    bint is_square
+    int taps, points
+
+cdef Form FORMS[FORM_COUNT]
+FORMS[:] = [
+    Form(True, 3, 6), Form(True, 3, 4), Form(True, 5, 6),
+    Form(False, 3, 8), Form(False, 5, 8), Form(False, 5, 10), Form(False, 7, 10),
+]
+
+cdef enum:
+    MAX_BLOCK = 128
+    MAX_DILATION = 32
+    MIN_CHANNELS = 8
+    MIN_BLOCK = 24  # a multiple of every register tile's height
+
+# The cost model's constants.
+cdef double WEIGHT_BYTES_PER_CYCLE = 3.7
+cdef double TRANSFORM_CYCLES = 4  # for one vector of one point
+
+
+cdef inline int64_t point_count(const Tiles *tiles) noexcept nogil:
+    return tiles.points * tiles.points if tiles.is_square else tiles.points
+
+
+cdef inline int64_t form_size(const Matrix *direct, int64_t taps, int64_t points) noexcept nogil:
+    """In floats, for one group."""
+    return direct.depth // taps * round_up(direct.columns, LANES) * points
+
+
+cdef class Winograd:
+    def __init__(self, Weights direct not None, int64_t taps):
+        self.direct, self.taps, self.storages = direct, taps, []
+
+    cdef int prepare(self, Call *call, const Filtering *f, Tiles *tiles) except -1 nogil:
+        cdef Tiles candidate
+        cdef int form, chosen = -1
+        tiles.points = 0
+        if min(f.inputs, f.outputs) < MIN_CHANNELS or not arrange(&f.geometry, &candidate):
+            return 0
+        cdef int64_t images = candidate.count
+        cdef double cost, least = cycles(f, f.geometry.batch * f.geometry.output_pixels, self.taps)
+        for form in range(FORM_COUNT):
+            if (FORMS[form].is_square == candidate.is_square
+                    and FORMS[form].taps == candidate.x.taps):
+                cut_into_tiles(&candidate, FORMS[form].points, images)
+                cost = cycles(f, candidate.count, point_count(&candidate))
+                cost += (TRANSFORM_CYCLES * candidate.count * point_count(&candidate)
+                         * (ceil_div(f.inputs, LANES) + ceil_div(f.outputs, LANES)))
+                if cost < least:
+                    tiles[0], chosen, least = candidate, form, cost
+        if chosen < 0:
+            return 0
+        if load_pointer(&self.transformed[chosen]) == NULL:
+            with gil:
+                self.transform_weights(chosen)
+        tiles.weights = self.transformed[chosen]
+        divide_work(tiles, f, &self.direct.matrix, self.direct.count, call.threads)
+        call.scratch_size = checked_product(4 * worker_floats(tiles, f, &self.direct.matrix),
+                                            call.threads)
+        return 0
+
+    cdef int transform_weights(self, int form) except -1:
+        """Lays them out as [group, panel, point, input channel, the panel's columns]."""
+        cdef float factors[25]
+        cdef Matrix matrix = self.direct.matrix, panel
+        cdef int64_t size, index
+        rows = filter_transform(FORMS[form].points, FORMS[form].taps)
+        if FORMS[form].is_square:
+            rows = [[a * b for a in down for b in across] for across in rows for down in rows]
+        cdef Storage storage = Storage(
+            checked_product(4 * form_size(&matrix, self.taps, len(rows)), self.direct.count)
+        )
+        cdef float *target = <float *>storage.data
+        for _ in range(self.direct.count):
+            for index in range(panel_count(&matrix)):
+                panel = panels_of(&matrix, index, index + 1)
+                size = form_size(&panel, self.taps, 1)
+                for row in rows:
+                    for tap, factor in enumerate(row):
+                        factors[tap] = factor
+                    ops.combine(target, <float *>panel.data, factors, self.taps, size)
+                    target += size
+            matrix.data = <char *>matrix.data + packed_size(&matrix)
+        if self.transformed[form] == NULL:  # another call may have been quicker
+            self.storages.append(storage)
+            store_pointer(&self.transformed[form], <float *>storage.data)
+        return 0
+
+    cdef void run(self, const Call *call, const Filtering *f, const Tiles *tiles,
+                  float slope) noexcept nogil:
+        cdef Job job = Job(call, f, tiles, &self.direct.matrix, self.direct.count, slope)
+        cdef int64_t blocks = ceil_div(tiles.count, tiles.block)
+        parallel_for(call, blocks * job.groups * tiles.panel_runs, run_task, &job)
+
+
+cdef list filter_transform(int points, int taps):
+    pairs = [WINOGRAD_PAIRS[points // 2 - 2][i] for i in range(points // 2 - 1)]
+    finite = [0.0] + [sign * pair for pair in pairs for sign in (1, -1)]
+    rows = []
+    for point in finite:
+        scale = math.prod([point - other for other in finite if other != point])
+        rows.append([math.pow(point, tap) / scale for tap in range(taps)])
+    return rows + [[0.0] * (taps - 1) + [1.0]]
+
+
+cdef double cycles(const Filtering *f, int64_t rows, int64_t points) noexcept nogil:
+    """Of the products: their arithmetic, or the wait for their weights if that is longer."""
+    cdef double vectors = <double>points * f.inputs * ceil_div(f.outputs, LANES)
+    cdef double arithmetic = rows * vectors / 2, wait = vectors * 4 * LANES / WEIGHT_BYTES_PER_CYCLE
+    return max(arithmetic, wait) + min(arithmetic, wait) / 4
+
+
+cdef bint arrange(const Geometry *geometry, Tiles *tiles) noexcept nogil:
+    """Sets the axes, and `count` to the number of images, if the window is of a usable kind."""
+    cdef const Axis *axis
+    cdef int i, first = -1, filtered = 0
+    cdef int64_t inner = 1
+    tiles.count = geometry.batch
+    for i in range(geometry.rank):
+        axis = &geometry.axes[i]
+        if axis.stride != 1 or (axis.taps == 1 and axis.output != axis.input):
+            return False
+        if axis.taps > 1:
+            first, filtered = (i if first < 0 else first), filtered + 1
+        elif first < 0:
+            tiles.count *= axis.input
+        else:
+            inner *= axis.input
+    tiles.is_square = filtered == 2
+    if filtered == 2 and first == geometry.rank - 2:
+        tiles.y, tiles.x = geometry.axes[first], geometry.axes[first + 1]
+        return tiles.y.taps == tiles.x.taps and tiles.y.dilation == tiles.x.dilation == 1
+    if filtered != 1 or inner > MAX_DILATION:
+        return False
+    # Later axes that the filter does not span only spread its taps further apart.
+    tiles.y, tiles.x = Axis(1, 1, 1, 1, 1, 0, 0), geometry.axes[first]
+    tiles.x.input *= inner
+    tiles.x.output *= inner
+    tiles.x.dilation *= inner
+    tiles.x.pad_before *= inner
+    return tiles.x.dilation <= MAX_DILATION
+
+
+cdef void cut_into_tiles(Tiles *tiles, int points, int64_t images) noexcept nogil:
+    # With dilation d, d interleaved tiles cover a run of outputs.
+    tiles.points, tiles.outputs = points, points - tiles.x.taps + 1
+    tiles.across = ceil_div(tiles.x.output, tiles.outputs * tiles.x.dilation) * tiles.x.dilation
+    tiles.down = ceil_div(tiles.y.output, tiles.outputs)
+    tiles.count = images * tiles.down * tiles.across
+
+
+cdef void divide_work(Tiles *tiles, const Filtering *f, const Matrix *matrix, int64_t groups,
+                      int threads) noexcept nogil:
+    # Weights that stay in the L2 cache go with small blocks. Others need enough tiles to hide their
+    # arrival, and are best met only once.
+    cdef int64_t cache = l2_cache_bytes()
+    cdef bint resident = 4 * point_count(tiles) * f.inputs * f.outputs <= cache // 3
+    cdef int64_t tile_bytes = 4 * point_count(tiles) * (f.inputs + matrix.width)
+    cdef int64_t most = min(cache // 12 // tile_bytes // MIN_BLOCK, 4) * MIN_BLOCK
+    if not resident:
+        most = (4 if tiles.count <= 4 * MIN_BLOCK else 2) * MIN_BLOCK
+        most = min(most, cache * 3 // 2 // tile_bytes)
+    cdef int64_t blocks = ceil_div(tiles.count, max(most, MIN_BLOCK))
+    tiles.panel_runs, tiles.resident = 1, resident
+    if not resident and blocks * groups < 2 * threads and panel_count(matrix) > 1:
+        tiles.panel_runs = min(ceil_div(threads, groups), panel_count(matrix))
+    blocks = round_up(blocks, ceil_div(threads, tiles.panel_runs * groups))
+    tiles.block = round_up(ceil_div(tiles.count, blocks), tiles.x.dilation)
+
+
+cdef inline int64_t point_step(const Tiles *tiles, int64_t channels) noexcept nogil:
+    # An odd number of cache lines, so that a tile's points fall in different sets.
+    return (ceil_div(tiles.block * round_up(channels, LANES), 16) | 1) * 16
+
+
+cdef int64_t worker_floats(const Tiles *tiles, const Filtering *f,
+                           const Matrix *matrix) noexcept nogil:
+    cdef int64_t point = point_step(tiles, f.inputs) + point_step(tiles, matrix.width)
+    return max(point_count(tiles) * point, round_up(tiles.outputs * matrix.depth, 16))
+
+
+cdef struct Job:
+    const Call *call
+    const Filtering *f
+    const Tiles *tiles
+    const Matrix *matrix
+    int64_t groups
+    float slope
+
+
+cdef inline int16_t steps_before(int64_t distance, int64_t dilation, int most) noexcept nogil:
+    if distance <= 0 or distance > (most - 1) * dilation:
+        return 0 if distance <= 0 else most
+    return ceil_div(distance, dilation)
+
+
+cdef void find_patches(const Job *job, int64_t first, int64_t count, Patch *inputs,
+                       Patch *outputs) noexcept nogil:
+    cdef Tiles t = job.tiles[0]
+    cdef int64_t d = t.x.dilation, across = first % t.across, down = first // t.across % t.down
+    cdef int64_t image = first // t.across // t.down, phase = across % d, i, y, x
+    cdef int64_t left = (across - phase) * t.outputs + phase
+    cdef int64_t input_channels = job.f.geometry.channels, channels = job.f.outputs * job.groups
+    cdef int height = t.points if t.is_square else 1
+    for i in range(count):
+        y, x = down * t.outputs, left
+        outputs[i] = Patch(((image * t.y.output + y) * t.x.output + x) * channels,
+                           0, min(t.y.output - y, t.outputs),
+                           0, steps_before(t.x.output - x, d, t.outputs))
+        y, x = y - t.y.pad_before, x - t.x.pad_before
+        inputs[i] = Patch(((image * t.y.input + y) * t.x.input + x) * input_channels,
+                          steps_before(-y, 1, height), steps_before(t.y.input - y, 1, height),
+                          steps_before(-x, d, t.points), steps_before(t.x.input - x, d, t.points))
+        across, phase, left = across + 1, phase + 1, left + 1
+        if phase == d:
+            phase, left = 0, across * t.outputs
+        if across == t.across:
+            across, left, down = 0, 0, down + 1
+            if down == t.down:
+                down, image = 0, image + 1
+
+
+cdef void run_task(void *context, int64_t task, int worker) noexcept nogil:
+    cdef const Job *job = <Job *>context
+    cdef const Tiles *t = job.tiles
+    cdef const Filtering *f = job.f
+    cdef const Epilogue *epilogue = job.call.epilogue
+    cdef int64_t run = task % t.panel_runs, group = task // t.panel_runs % job.groups
+    cdef int64_t first = task // t.panel_runs // job.groups * t.block
+    cdef int64_t count = min(t.block, t.count - first), points = point_count(t), index, column
+    cdef int64_t panels = panel_count(job.matrix), channels = f.outputs * job.groups
+    cdef int64_t begin = panels * run // t.panel_runs, end = panels * (run + 1) // t.panel_runs
+    cdef Patch inputs[MAX_BLOCK]
+    cdef Patch outputs[MAX_BLOCK]
+    find_patches(job, first, count, inputs, outputs)
+
+    cdef Transform spread, gather
+    spread.points, spread.outputs, spread.is_square = t.points, t.outputs, t.is_square
+    spread.count, spread.slope = count, job.slope
+    gather = spread
+    spread.patches, spread.pixels = inputs, <float *>job.call.inputs[0].data + group * f.inputs
+    spread.step_y = t.x.input * f.geometry.channels
+    spread.step_x = t.x.dilation * f.geometry.channels
+    spread.channels, spread.tile_step = f.inputs, round_up(f.inputs, LANES)
+    spread.transformed = <float *>job.call.scratch + worker * worker_floats(t, f, job.matrix)
+    spread.point_step = point_step(t, f.inputs)
+    cdef bint is_finite = ops.input(&spread)
+
+    gather.patches, gather.tile_step = outputs, job.matrix.width
+    gather.step_y, gather.step_x = t.x.output * channels, t.x.dilation * channels
+    gather.transformed = spread.transformed + points * spread.point_step
+    gather.point_step = point_step(t, job.matrix.width)
+    gather.residual, gather.low, gather.high = NULL, -INFINITY, INFINITY
+    cdef Matrix panel = job.matrix[0]
+    panel.depth = f.inputs
+    cdef const float *weights = t.weights + group * form_size(&panel, 1, points)
+    cdef Lookahead ahead
+    fetch_ahead(job, &ahead, first, count, (end - begin) * points * count * f.inputs)
+    for index in range(begin, end):
+        column = group * f.outputs + index * panel.width
+        panel.columns = gather.channels = min(panel.width, f.outputs - index * panel.width)
+        gather.pixels = <float *>job.call.outputs[0].data + column
+        gather.bias = f.bias + column if f.bias != NULL else NULL
+        if epilogue != NULL:
+            gather.residual = epilogue.residual + column if epilogue.residual != NULL else NULL
+            gather.low, gather.high = epilogue.low, epilogue.high
+        if is_finite:
+            panel.data = <void *>(weights + index * panel.width * f.inputs * points)
+            multiply_series(spread.transformed, spread.tile_step, spread.point_step, count, &panel,
+                            gather.transformed, gather.point_step, points, &ahead, not t.resident)
+            ops.output(&gather)
+        else:
+            convolve_directly(job, &spread, &gather, group, index)
+        if epilogue != NULL and epilogue.rest != NULL:
+            finish_tiles(job, first, first + count, column, gather.channels)
+
+
+cdef void convolve_directly(const Job *job, const Transform *spread, const Transform *gather,
+                            int64_t group, int64_t index) noexcept nogil:
+    """The same outputs for one panel, so that a NaN or an infinity reaches only those under it."""
+    cdef Matrix panel = job.matrix[0]
+    panel.data = <char *>panel.data + group * packed_size(&panel)
+    panel = panels_of(&panel, index, index + 1)
+    cdef Epilogue clamp = Epilogue(NULL, gather.low, gather.high, NULL, NULL, NULL)
+    cdef Product p = product(spread.transformed, panel.depth, 0, &panel, NULL, gather.step_x)
+    cdef int64_t tile, y, x, at
+    p.bias, p.epilogue = gather.bias, &clamp
+    for tile in range(gather.count):
+        p.rows = gather.patches[tile].right
+        for y in range(gather.patches[tile].bottom):
+            for x in range(p.rows):
+                copy_window(spread.transformed + x * panel.depth, job.tiles, spread, tile, y, x)
+            at = gather.patches[tile].origin + y * gather.step_y
+            p.c = gather.pixels + at
+            p.addend = gather.residual + at if gather.residual != NULL else NULL
+            multiply_alone(&p)
+
+
+cdef void copy_window(float *to, const Tiles *t, const Transform *spread, int64_t tile,
+                      int64_t top, int64_t left) noexcept nogil:
+    cdef Patch patch = spread.patches[tile]
+    cdef const float *pixel
+    cdef int64_t y, x, i
+    for y in range(top, top + t.y.taps):
+        for x in range(left, left + t.x.taps):
+            if patch.top <= y < patch.bottom and patch.left <= x < patch.right:
+                pixel = spread.pixels + (patch.origin + y * spread.step_y + x * spread.step_x)
+                for i in range(spread.channels):
+                    to[i] = max(pixel[i], pixel[i] * spread.slope)
+            else:
+                memset(to, 0, 4 * spread.channels)
+            to += spread.channels
+
+
+cdef void fetch_ahead(const Job *job, Lookahead *ahead, int64_t first, int64_t count,
+                      int64_t work) noexcept nogil:
+    """While the products run: the pixels that they will go to, and those of the next block."""
+    cdef const Tiles *t = job.tiles
+    cdef const Geometry *geometry = &job.f.geometry
+    cdef const Epilogue *epilogue = job.call.epilogue
+    cdef const float *x = <float *>job.call.inputs[0].data
+    cdef const float *y = <float *>job.call.outputs[0].data
+    cdef int64_t channels = job.f.outputs * job.groups
+    cdef double inputs = <double>job.call.inputs[0].size / t.count  # floats for each tile
+    cdef double outputs = <double>job.call.outputs[0].size / t.count
+    # Square tiles are spread over several rows, so these stay a band of rows ahead.
+    cdef int64_t band = t.outputs * t.x.output if t.is_square else 0
+    cdef int64_t lead = band + t.x.input if band else t.x.taps * t.x.dilation - t.x.pad_before
+    cdef int64_t at = <int64_t>(first * outputs) + band * channels
+    ahead.count, ahead.pace = 0, 0
+    if job.groups > 1 or t.count < 3 * t.block:
+        return
+    look_ahead(ahead, x + <int64_t>((first + count) * inputs) + lead * geometry.channels,
+               <int64_t>(count * inputs), work)
+    look_ahead(ahead, y + at, <int64_t>(count * outputs), work)
+    if epilogue != NULL and epilogue.residual not in (NULL, x, y):
+        look_ahead(ahead, epilogue.residual + at, <int64_t>(count * outputs), work)
+
+
+cdef void finish_tiles(const Job *job, int64_t begin, int64_t end, int64_t column,
+                       int64_t columns) noexcept nogil:
+    """Applies the rest of the epilogue to the runs of pixels that these tiles cover."""
+    cdef const Tiles *t = job.tiles
+    cdef const Epilogue *epilogue = job.call.epilogue
+    cdef int64_t channels = job.f.outputs * job.groups, line, across, count, y, height, left, width
+    cdef int64_t pixel, _
+    while begin < end:
+        line, across = begin // t.across, begin % t.across
+        count, y = min(t.across - across, end - begin), line % t.down * t.outputs
+        left, height = across * t.outputs, min(t.y.output - y, t.outputs)
+        width = min(count * t.outputs, t.x.output - left)
+        pixel = (line // t.down * t.y.output + y) * t.x.output + left
+        if width == t.x.output:
+            width, height = width * height, 1
+        for _ in range(height):
+            epilogue.rest(epilogue, <float *>job.call.outputs[0].data + pixel * channels + column,
+                          channels, pixel, width, column, columns)
+            pixel += t.x.output
+        begin += count

@@ -1,3 +1,0 @@
-from ortpy._kernels.filters import Filter
-
-class ConvTranspose(Filter): ...

@@ -1,4 +1,0 @@
-from ortpy._kernels.core import Kernel
-
-class Cumulative(Kernel):
-    def __init__(self, kind: str, exclusive: int, reverse: int) -> None: ...

@@ -1,7 +1,0 @@
-from ortpy._kernels.filters import Filter
-
-LARGEST_GROUP: int
-MAX_OUTER_TAPS: int
-
-class Depthwise(Filter):
-    overwrites_residual: bool

@@ -1,0 +1,261 @@
+# distutils: sources = kernels/native/micro/block_gemm.c
+"""Matrix products with block-quantised weights, which stay packed in memory."""
+
+from libc.stdint cimport int64_t
+
+from ortpy._kernels.runtime.core cimport (
+    FLOAT32, UINT8, Call, Epilogue, Isa, Kernel, Storage, Tensor, active_extensions, active_isa,
+    ceil_div, checked_product, describe, expect_type, parallel_for, parallel_ranges, round_up, span,
+)
+from ortpy._kernels.gemm.float_gemm cimport (
+    Matrix, Product as FloatProduct, layout, multiply_alone, product,
+)
+from ortpy._kernels.tensor.quantise cimport shape_columns, share_of, writable
+
+import numpy as np
+
+from ortpy._kernels import errors
+
+
+cdef extern from "micro/block_gemm.h" nogil:
+    ctypedef enum FactorType:
+        FACTORS_FLOAT32, FACTORS_FLOAT16, FACTORS_BFLOAT16
+    ctypedef struct BlockHeader:
+        pass
+    ctypedef struct BlockLayout:
+        int bits, block, has_zeros
+        FactorType factors
+        int64_t depth, blocks, columns, header_size, panel_size
+    ctypedef struct BlockProduct:
+        BlockLayout layout
+        const char *x
+        int64_t x_stride
+        const float *bias
+        const Epilogue *epilogue
+        float *y
+    ctypedef struct BlockGemmOps:
+        int panel_width, tile_rows, integer_bits, integer_block
+        void (*quantise)(const float *, int64_t, char *, int, int) noexcept nogil
+        void (*multiply_levels)(const BlockProduct *, const char *, int64_t, int64_t, int64_t,
+                                char *) noexcept nogil
+        void (*multiply_floats)(const BlockProduct *, const char *, int64_t, int64_t, int64_t,
+                                char *) noexcept nogil
+        void (*expand)(const BlockLayout *, const char *, float *, int64_t, int64_t) noexcept nogil
+    const BlockGemmOps *block_gemm_with(Isa isa, int extensions)
+
+
+cdef const BlockGemmOps *ops = block_gemm_with(active_isa(), active_extensions())
+
+cdef enum:
+    EXPANDED_ROWS = 25  # from which float activations are faster with weights expanded to floats
+    CACHED_ROWS = 512 << 10  # bytes of activations that stay in cache between panels
+    FEWEST_ROWS = 256  # in a block, for each of which the weights are unpacked anew
+    TASK_PRODUCTS = 150000  # multiply-adds that are worth handing to another thread
+    LONG_TASK_PRODUCTS = 20000000  # and those beyond which smaller tasks even out their speeds
+
+
+def integer_block(int bits, int64_t block):
+    """The block in which to quantise activations for such weights, or 0 if floats are as fast."""
+    return min(block, ops.integer_block) if bits <= ops.integer_bits else 0
+
+
+cdef tuple narrowest(factors):
+    """Float32 values in the smallest type that holds them exactly."""
+    bits = factors.view(np.uint32)
+    if not (bits & 0xFFFF).any():
+        return FACTORS_BFLOAT16, (bits >> 16).astype(np.uint16)
+    with np.errstate(all="ignore"):
+        halves = factors.astype(np.float16)
+    return (FACTORS_FLOAT16, halves) if (halves == factors).all() else (FACTORS_FLOAT32, factors)
+
+
+cdef object by_panel(array):
+    """[columns, blocks, n] as [panels, blocks, n, panel width]."""
+    if missing := round_up(len(array), ops.panel_width) - len(array):
+        array = np.pad(array, ((0, missing), (0, 0), (0, 0)))
+    return array.reshape(-1, ops.panel_width, *array.shape[1:]).transpose(0, 2, 3, 1)
+
+
+cdef class Weights:
+    """`levels` is uint8 [columns, blocks, bytes], and `scales` and `zeros` are [columns, blocks].
+
+    Without `zeros`, the zero point is the middle level.
+    """
+    cdef BlockLayout layout
+    cdef Storage storage
+
+    def __init__(self, levels, scales, zeros, int bits, int64_t depth):
+        cdef BlockLayout *m = &self.layout
+        cdef int64_t size = levels.shape[2]
+        m.bits, m.depth, m.columns, m.blocks = bits, depth, levels.shape[0], levels.shape[1]
+        m.block = size * 8 // bits if bits in (4, 8) else 0
+        if m.block < 16 or m.block % 16 or not levels.size or m.blocks != ceil_div(depth, m.block):
+            raise errors.InvalidGraph(f"weights of shape {levels.shape} do not fit their depth")
+        factors = [np.asarray(scales, np.float32)]
+        if zeros is not None and (offsets := np.asarray(zeros, np.float32) - 2.0**(bits - 1)).any():
+            factors.append(offsets)
+            m.has_zeros = True
+        m.factors, header = narrowest(np.stack(factors, -1))
+        header = np.ascontiguousarray(by_panel(header))
+        words = by_panel(np.ascontiguousarray(levels).view(np.uint32))
+        m.header_size = header[0, 0].nbytes
+        m.panel_size = m.blocks * (m.header_size + size * ops.panel_width)
+        self.storage = Storage(len(words) * m.panel_size)
+        memory = writable(self.storage, np.uint32).reshape(len(words), m.blocks, -1)
+        memory[:, :, :m.header_size // 4] = header.reshape(len(words), m.blocks, -1).view(np.uint32)
+        memory[:, :, m.header_size // 4:].reshape(words.shape)[...] = words
+
+
+cdef int expect_depth(const Tensor *x, int dtype, int64_t depth) except -1 nogil:
+    expect_type(x, dtype, "A")
+    if x.rank == 0 or x.shape[x.rank - 1] != depth:
+        with gil:
+            raise errors.InvalidArgument(f"K is {depth}, but A is {describe(x)}")
+    return 0
+
+
+cdef int64_t quantised_size(int64_t depth, int block) noexcept nogil:
+    return ceil_div(depth, block) * (block + sizeof(BlockHeader))
+
+
+cdef struct Rows:
+    const float *x
+    char *y
+    int64_t depth
+    int block, bits
+
+
+cdef void quantise_rows(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
+    cdef Rows *r = <Rows *>context
+    cdef int64_t row, size = quantised_size(r.depth, r.block)
+    for row in range(begin, end):
+        ops.quantise(r.x + row * r.depth, r.depth, r.y + row * size, r.block, r.bits)
+
+
+cdef class QuantiseBlocks(Kernel):
+    """Turns the last axis into blocks of int8, in the form that Product takes for such weights."""
+    cdef Rows rows
+
+    def __init__(self, int64_t depth, int block, int bits):
+        if block < 16 or block % 16 or integer_block(bits, block) != block:
+            raise errors.InvalidGraph(f"cannot quantise blocks of {block} for {bits}-bit weights")
+        self.rows = Rows(NULL, NULL, depth, block, bits)
+
+    cdef int prepare(self, Call *call) except -1 nogil:
+        expect_depth(call.inputs[0], FLOAT32, self.rows.depth)
+        return shape_columns(call.outputs[0], UINT8, call.inputs[0],
+                             quantised_size(self.rows.depth, self.rows.block))
+
+    cdef int run(self, Call *call) except -1 nogil:
+        cdef Rows rows = self.rows
+        rows.x, rows.y = <float *>call.inputs[0].data, <char *>call.outputs[0].data
+        parallel_ranges(call, call.inputs[0].size // rows.depth, 0.3 * rows.depth, quantise_rows,
+                        &rows)
+        return 0
+
+
+cdef enum Method:
+    LEVELS, FLOATS, EXPANDED
+
+
+cdef struct Plan:
+    BlockProduct product
+    Method method
+    const char *panels
+    char *scratch
+    int64_t worker_scratch, rows, blocks, width, strips, tasks
+
+
+cdef void multiply(void *context, int64_t task, int worker) noexcept nogil:
+    """Work is numbered by block of rows, then by strip of `width` columns."""
+    cdef Plan *p = <Plan *>context
+    cdef char *scratch = p.scratch + worker * p.worker_scratch
+    cdef int64_t items = p.blocks * p.strips, item, row, rows, column
+    cdef const char *panel
+    for item in range(share_of(items, task, p.tasks), share_of(items, task + 1, p.tasks)):
+        row = share_of(p.rows, item // p.strips, p.blocks)
+        rows = share_of(p.rows, item // p.strips + 1, p.blocks) - row
+        column = item % p.strips * p.width
+        panel = p.panels + column // ops.panel_width * p.product.layout.panel_size
+        if p.method == LEVELS:
+            ops.multiply_levels(&p.product, panel, row, rows, column, scratch)
+        elif p.method == FLOATS:
+            ops.multiply_floats(&p.product, panel, row, rows, column, scratch)
+        else:
+            multiply_expanded(p, panel, row, rows, column, <float *>scratch)
+
+
+cdef void multiply_expanded(Plan *p, const char *panel, int64_t row, int64_t rows, int64_t column,
+                            float *scratch) noexcept nogil:
+    cdef BlockLayout *m = &p.product.layout
+    cdef const Epilogue *epilogue = p.product.epilogue
+    cdef Matrix b = layout(m.depth, min(p.width, m.columns - column))
+    cdef float *y = p.product.y + row * m.columns + column
+    cdef int64_t i
+    b.data = scratch
+    for i in range(ceil_div(b.columns, ops.panel_width)):
+        ops.expand(m, panel + i * m.panel_size, scratch + i * ops.panel_width, b.width,
+                   b.width - i * ops.panel_width)
+    cdef FloatProduct floats = product(
+        <float *>p.product.x + row * m.depth, m.depth, rows, &b, y, m.columns
+    )
+    floats.bias = p.product.bias + column
+    multiply_alone(&floats)
+    if epilogue:
+        epilogue.whole(epilogue, y, m.columns, row, rows, column, b.columns)
+
+
+cdef class Product(Kernel):
+    """Takes float32, or with `quantised` the output of QuantiseBlocks."""
+    cdef Weights weights
+    cdef bytes bias
+    cdef BlockProduct product
+    cdef bint quantised
+
+    def __init__(self, Weights weights not None, bias, bint quantised):
+        cdef BlockLayout m = weights.layout
+        if quantised and integer_block(m.bits, m.block) != m.block:
+            raise errors.InvalidGraph("these weights cannot be multiplied with integers")
+        padded = np.zeros(round_up(m.columns, ops.panel_width), np.float32)
+        padded[:m.columns] = 0 if bias is None else bias
+        self.weights, self.bias, self.quantised = weights, padded.tobytes(), quantised
+        self.product.layout, self.product.bias = m, <const float *><const char *>self.bias
+        self.product.x_stride = quantised_size(m.depth, m.block) if quantised else 4 * m.depth
+        self.flushes_denormals = True
+
+    cdef int prepare(self, Call *call) except -1 nogil:
+        cdef Plan *p = <Plan *>call.plan
+        cdef BlockLayout *m = &self.product.layout
+        cdef Tensor *x = call.inputs[0]
+        if self.quantised:
+            expect_depth(x, UINT8, self.product.x_stride)
+        else:
+            expect_depth(x, FLOAT32, m.depth)
+        p.rows, p.width = span(x, 0, x.rank - 1), ops.panel_width
+        if self.quantised:
+            p.method, p.worker_scratch = LEVELS, round_up(2 * m.panel_size, 64)
+        elif p.rows < EXPANDED_ROWS and m.depth % 8 == 0:
+            p.method, p.worker_scratch = FLOATS, 0
+        else:
+            p.method, p.width = EXPANDED, layout(m.depth, 1 << 10).width
+            p.worker_scratch = round_up(checked_product(m.depth, p.width * sizeof(float)), 64)
+        call.scratch_size = checked_product(p.worker_scratch, call.threads)
+        return shape_columns(call.outputs[0], FLOAT32, x, m.columns)
+
+    cdef int run(self, Call *call) except -1 nogil:
+        cdef Plan *p = <Plan *>call.plan
+        cdef BlockLayout *m = &self.product.layout
+        cdef double products = <double>max(p.rows, 4) * m.depth * m.columns
+        p.product, p.scratch = self.product, call.scratch
+        p.panels = <char *>self.weights.storage.data
+        p.product.x, p.product.y = <char *>call.inputs[0].data, <float *>call.outputs[0].data
+        p.product.epilogue = call.epilogue
+        p.strips = ceil_div(m.columns, p.width)
+        p.tasks = <int64_t>max(min(products / TASK_PRODUCTS, <double>call.threads), 1.0)
+        if call.threads > 1:
+            p.tasks *= <int64_t>min(products / call.threads / LONG_TASK_PRODUCTS + 1, 4.0)
+        p.blocks = ceil_div(p.rows, max(CACHED_ROWS // p.product.x_stride, FEWEST_ROWS))
+        p.blocks = max(p.blocks, min(ceil_div(p.tasks, p.strips), p.rows // ops.tile_rows))
+        p.tasks = min(p.tasks, p.blocks * p.strips)
+        parallel_for(call, p.tasks, multiply, p)
+        return 0

@@ -1,0 +1,94 @@
+# Float32 matrix products over packed weights: the engine of MatMul, Conv and the recurrent layers.
+
+from libc.stdint cimport int64_t
+
+from ortpy._kernels.runtime.core cimport Call, Epilogue, Storage
+
+
+cdef extern from "micro/gemm.h" nogil:
+    ctypedef struct Lookahead:
+        const char *next[4]
+        int64_t left[4]
+        int count
+        float pace
+
+
+# A [depth, columns] matrix as panels of `width` columns, each stored row after row.
+cdef struct Matrix:
+    void *data
+    int64_t depth, columns
+    int width
+    int format
+    bint paired  # its elements, and those of the left operand, are pairs of bfloat16
+
+
+# Writes, for `rows` rows from `row` and `taps` taps from `tap`, where each piece of `a` is:
+# table[(t - tap) * rows + (r - row)].
+ctypedef void (*Locator)(const void *context, const float **table, int64_t row, int64_t rows,
+                         int64_t tap, int64_t taps) noexcept nogil
+
+
+# c = a b + bias + addend, then the epilogue. Start from `product`, then set what else applies.
+cdef struct Product:
+    const float *a
+    int64_t a_stride, rows
+    Matrix b
+    float *c
+    int64_t c_stride
+    const float *bias
+    const float *addend  # laid out like c, which it may be
+    const Epilogue *epilogue  # its residual excludes an addend
+    int64_t first_row  # which row of the epilogue's output, and of the locator, row 0 is
+    # If set, each row of `a` is in `taps` equal pieces, which this finds. `a_stride` then only says
+    # how much new input a row needs, for fetching ahead.
+    Locator locate
+    const void *locator_context
+    int64_t taps
+    # Independent products side by side: each has its own matrix, stored after the previous one's,
+    # and its own columns of c. Its columns of `a` start `group_step` after the previous one's.
+    int64_t groups, group_step
+    const void *next_weights  # to fetch during the last panel; by default what follows b
+
+
+# Constant matrices, packed once. Those that lose nothing by it are stored in 16 bits.
+cdef class Weights:
+    cdef Matrix matrix
+    cdef readonly int64_t count
+    cdef Storage storage
+
+
+cdef int64_t l2_cache_bytes() noexcept nogil
+cdef int vector_lanes() noexcept nogil
+
+cdef Matrix layout(int64_t depth, int64_t columns) noexcept nogil  # float32; `data` is left to set
+cdef int64_t packed_size(const Matrix *matrix) noexcept nogil  # in bytes, a multiple of 64
+cdef int64_t panel_count(const Matrix *matrix) noexcept nogil
+# Panels `begin` to `end` as a matrix of their own.
+cdef Matrix panels_of(const Matrix *matrix, int64_t begin, int64_t end) noexcept nogil
+
+# Element [k, n] is source[k * k_stride + n * n_stride]. With `taps` above 1, source rows that run
+# over (channel, tap), as in a convolution's weights, are reordered to run over (tap, channel).
+cdef void pack(const Matrix *matrix, const float *source, int64_t k_stride, int64_t n_stride,
+               int64_t taps) noexcept nogil
+
+cdef void round_to_bfloat16(void *to, const float *values, int64_t count) noexcept nogil
+
+cdef Product product(const float *a, int64_t a_stride, int64_t rows, const Matrix *b, float *c,
+                     int64_t c_stride) noexcept nogil
+# Neither needs scratch space.
+cdef void multiply(const Call *call, const Product *p) noexcept nogil  # on the call's threads
+cdef void multiply_alone(const Product *p) noexcept nogil  # on this thread, as within a task
+# `count` plain products with single float32 panels that follow each other in memory, with no
+# blocking or set-up: product i reads a + i * a_step, and writes rows of b.width at c + i * c_step.
+# Cold weights are fetched before what `ahead` lists, which may be up to three ranges.
+cdef void multiply_series(const float *a, int64_t a_stride, int64_t a_step, int64_t rows,
+                          const Matrix *b, float *c, int64_t c_step, int64_t count,
+                          Lookahead *ahead, bint is_cold) noexcept nogil
+
+
+# Adds `count` floats to a lookahead that is to be spread over `work` rows times depth.
+cdef inline void look_ahead(Lookahead *ahead, const void *start, int64_t count,
+                            int64_t work) noexcept nogil:
+    ahead.next[ahead.count], ahead.left[ahead.count] = <const char *>start, 4 * count
+    ahead.count += 1
+    ahead.pace += <float>(4 * count) / <float>(work + 1)

@@ -1,0 +1,468 @@
+# distutils: sources = kernels/native/micro/gemm.c kernels/native/micro/gemm_pairs.c
+"""Packing, cache blocking and threading of float32 matrix products."""
+
+from libc.math cimport INFINITY
+from libc.stdint cimport uint16_t
+from libc.stdlib cimport free, malloc
+
+cimport numpy as cnp
+
+from ortpy._kernels.runtime.core cimport (
+    CPU_BFLOAT16, Isa, active_extensions, active_isa, ceil_div, checked_product, now, parallel_for,
+    round_up,
+)
+
+import numpy as np
+
+cnp.import_array()
+
+
+cdef extern from "micro/gemm.h" nogil:
+    ctypedef enum Format:
+        FORMAT_FLOAT32, FORMAT_BFLOAT16, FORMAT_FLOAT16
+
+    ctypedef struct Panel:
+        const float *a
+        const float **table
+        int64_t a_stride, a_offset, taps, depth, rows, c_stride
+        const void *b
+        Format format
+        int columns
+        float *c
+        const float *bias
+        const float *addend
+        float low, high
+        Lookahead *ahead
+        bint is_cold
+
+    ctypedef struct GemmOps:
+        int lanes, max_vectors, tile_rows
+        void (*panel)(const Panel *) noexcept nogil
+        void (*column)(const Panel *) noexcept nogil
+        void (*widen)(float *, const uint16_t *, int64_t, Format) noexcept nogil
+        void (*narrow)(uint16_t *, const float *, int64_t, Format) noexcept nogil
+        int (*is_exact)(const float *, int64_t, Format) noexcept nogil
+        void (*pack)(float *, int, const float *, int64_t, int64_t, int64_t, int,
+                     int64_t) noexcept nogil
+        float (*spin)(int64_t) noexcept nogil
+
+    ctypedef struct PairOps:
+        void (*panel)(const Panel *) noexcept nogil
+        void (*round)(uint16_t *, const float *, int64_t) noexcept nogil
+
+    const GemmOps *gemm_for(Isa isa)
+    const PairOps *gemm_pairs_with(Isa isa, int extensions)
+
+
+cdef extern from * nogil:
+    """
+    #include <unistd.h>
+    static long reported_l2_bytes(void) {
+    #ifdef _SC_LEVEL2_CACHE_SIZE
+        if (sysconf(_SC_LEVEL2_CACHE_SIZE) > 0) return sysconf(_SC_LEVEL2_CACHE_SIZE);
+    #endif
+        return 1 << 20;
+    }
+    """
+    long reported_l2_bytes()
+
+
+cdef const GemmOps *ops = gemm_for(active_isa())
+cdef const PairOps *pair_ops = gemm_pairs_with(active_isa(), active_extensions())
+
+cdef enum:
+    WIDENED_FLOATS = 8192  # for few rows, narrow weights are widened into this much of the L1 cache
+    TABLE_ENTRIES = 4096
+    MAX_ROWS = 240
+    ROW_STEP = 24  # a multiple of every tile's height
+    MIN_TASK_MULTIPLY_ADDS = 150_000
+    MIN_NARROW_ELEMENTS = 16384
+
+# Of a block: enough arithmetic to hide the arrival of its weights.
+cdef int64_t MIN_ROWS = 96 if ops.lanes == 16 else 48
+
+# Shares of the L2 cache, in floats.
+cdef int64_t L2_FLOATS = l2_cache_bytes() // 4
+cdef int64_t A_FLOATS = L2_FLOATS * 3 // 8  # a block of rows, which stays while the panels pass
+cdef int64_t RESIDENT_FLOATS = L2_FLOATS // 2  # weights that stay while the rows pass
+cdef int64_t STREAMED_FLOATS = L2_FLOATS // 10  # and the rows that pass at one time
+cdef int64_t BLOCK_FLOATS = L2_FLOATS // 5  # the part of a panel that is in use
+
+HAS_BFLOAT16 = bool(active_extensions() & CPU_BFLOAT16)
+
+
+def peak_gflops(double seconds=0.02):
+    """The best rate of bare multiply-adds that this core reaches within about that time."""
+    cdef int64_t count = 480_000, best = 1 << 62, start, deadline = now() + <int64_t>(seconds * 1e9)
+    while (start := now()) < deadline:
+        ops.spin(count)
+        best = min(best, now() - start)
+    return 2.0 * ops.lanes * count / best
+
+
+# Packing
+
+cdef Matrix layout(int64_t depth, int64_t columns) noexcept nogil:
+    cdef Matrix matrix = Matrix(NULL, depth, columns, 1, FORMAT_FLOAT32, False)
+    cdef int64_t vectors = max(ceil_div(columns, ops.lanes), 1)
+    if columns != 1:
+        # Even panels: five vectors are faster as three and two than as four and one.
+        matrix.width = ops.lanes * ceil_div(vectors, ceil_div(vectors, ops.max_vectors))
+    return matrix
+
+
+cdef inline int64_t element_bytes(const Matrix *matrix) noexcept nogil:
+    return 4 if matrix.format == FORMAT_FLOAT32 else 2
+
+
+cdef inline int64_t stored_width(const Matrix *matrix, int64_t columns) noexcept nogil:
+    if matrix.width == 1:
+        return columns
+    return round_up(columns, ops.lanes if matrix.format == FORMAT_FLOAT32 else matrix.width)
+
+
+cdef int64_t l2_cache_bytes() noexcept nogil:
+    return min(max(reported_l2_bytes(), 256 << 10), 2 << 20)
+
+
+cdef int vector_lanes() noexcept nogil:
+    return ops.lanes
+
+
+cdef int64_t packed_size(const Matrix *matrix) noexcept nogil:
+    return round_up(matrix.depth * stored_width(matrix, matrix.columns) * element_bytes(matrix), 64)
+
+
+cdef int64_t panel_count(const Matrix *matrix) noexcept nogil:
+    return ceil_div(matrix.columns, matrix.width)
+
+
+cdef Matrix panels_of(const Matrix *matrix, int64_t begin, int64_t end) noexcept nogil:
+    cdef Matrix part = matrix[0]
+    part.data = <char *>part.data + begin * part.width * part.depth * element_bytes(matrix)
+    part.columns = min(end * part.width, matrix.columns) - begin * part.width
+    return part
+
+
+cdef void pack(const Matrix *matrix, const float *source, int64_t k_stride, int64_t n_stride,
+               int64_t taps) noexcept nogil:
+    cdef Matrix panel
+    cdef int64_t index
+    for index in range(panel_count(matrix) if matrix.depth else 0):
+        panel = panels_of(matrix, index, index + 1)
+        ops.pack(<float *>panel.data, stored_width(matrix, panel.columns),
+                 source + index * matrix.width * n_stride, k_stride, n_stride, matrix.depth,
+                 panel.columns, taps)
+
+
+cdef Format narrowest_format(cnp.ndarray matrices):
+    cdef int64_t panels = matrices.shape[2] // (ops.lanes * ops.max_vectors)
+    if matrices.size >= MIN_NARROW_ELEMENTS and panels >= 4:  # the last panel is padded
+        values = matrices.ravel("K")
+        if ops.is_exact(<float *>cnp.PyArray_DATA(values), values.size, FORMAT_BFLOAT16):
+            return FORMAT_BFLOAT16
+        if ops.is_exact(<float *>cnp.PyArray_DATA(values), values.size, FORMAT_FLOAT16):
+            return FORMAT_FLOAT16
+    return FORMAT_FLOAT32
+
+
+cdef class Weights:
+    """Packs a float32 array of [depth, columns] or [count, depth, columns], with any strides."""
+
+    def __init__(self, array, int64_t taps=1, bint may_narrow=True, bint paired=False):
+        cdef cnp.ndarray matrices = np.require(np.array(array, copy=False, ndmin=3), "f4", "A")
+        if matrices.ndim != 3 or taps < 1 or matrices.shape[1] % taps:
+            raise ValueError(f"cannot pack weights of shape {array.shape} with {taps} taps")
+        self.count = matrices.shape[0]
+        self.matrix = layout(matrices.shape[1], matrices.shape[2])
+        self.matrix.paired = paired
+        if paired:
+            self.matrix.width = max(self.matrix.width, ops.lanes)
+        elif may_narrow:
+            self.matrix.format = narrowest_format(matrices)
+        if self.matrix.format != FORMAT_FLOAT32:
+            self.matrix.width = ops.lanes * ops.max_vectors
+        self.storage = Storage(checked_product(self.count, packed_size(&self.matrix)))
+        self.matrix.data = self.storage.data
+
+        cdef Matrix matrix = self.matrix
+        cdef int64_t index, k_stride = matrices.strides[1] // 4, n_stride = matrices.strides[2] // 4
+        for index in range(self.count if matrices.size else 0):
+            source = <const float *>(matrices.data + index * matrices.strides[0])
+            if matrix.format == FORMAT_FLOAT32:
+                pack(&matrix, source, k_stride, n_stride, taps)
+            else:
+                pack_narrow(&matrix, source, k_stride, n_stride, taps)
+            matrix.data = <char *>matrix.data + packed_size(&matrix)
+
+    @property
+    def size(self):
+        return self.storage.size
+
+
+cdef int pack_narrow(const Matrix *matrix, const float *source, int64_t k_stride, int64_t n_stride,
+                     int64_t taps) except -1:
+    cdef int64_t index, count = matrix.depth * matrix.width
+    cdef cnp.ndarray wide = np.empty(count, np.float32)
+    cdef Matrix panel
+    for index in range(panel_count(matrix)):
+        panel = panels_of(matrix, index, index + 1)
+        ops.pack(<float *>wide.data, matrix.width, source + index * matrix.width * n_stride,
+                 k_stride, n_stride, matrix.depth, panel.columns, taps)
+        ops.narrow(<uint16_t *>panel.data, <float *>wide.data, count, <Format>matrix.format)
+    return 0
+
+
+cdef void round_to_bfloat16(void *to, const float *values, int64_t count) noexcept nogil:
+    pair_ops.round(<uint16_t *>to, values, count)
+
+
+# Multiplying
+
+cdef Product product(const float *a, int64_t a_stride, int64_t rows, const Matrix *b, float *c,
+                     int64_t c_stride) noexcept nogil:
+    return Product(a, a_stride, rows, b[0], c, c_stride, NULL, NULL, NULL, 0, NULL, NULL, 1, 1, 0,
+                   NULL)
+
+
+# A task is a block of rows times a run of panels of one group.
+cdef struct Tiling:
+    const Product *product
+    int64_t tap_depth
+    int64_t slab  # how much of the depth is taken through all of a task's panels at a time
+    int64_t row_blocks, panel_runs
+    bint resident  # the weights stay in the L2 cache, so it is rows that are fetched ahead
+
+
+cdef inline int64_t even_part(int64_t total, int64_t limit) noexcept nogil:
+    return total if total <= limit else ceil_div(total, ceil_div(total, limit))
+
+
+cdef Tiling tile(const Product *p, int threads) noexcept nogil:
+    cdef Tiling t = Tiling(p, p.b.depth // p.taps, p.b.depth, 1, 1, False)
+    cdef int64_t panels = panel_count(&p.b), rows = min(p.rows, MAX_ROWS), most
+    cdef int64_t row_floats = p.groups * (t.tap_depth + 2 * p.b.columns)
+    cdef bint many_rows = (p.first_row + p.rows) * row_floats > 2 * STREAMED_FLOATS
+    if many_rows and p.groups * p.b.depth * p.b.columns <= RESIDENT_FLOATS:
+        t.resident = True
+        rows = min(rows, max(STREAMED_FLOATS // row_floats // ROW_STEP, 1) * ROW_STEP)
+    if p.locate != NULL:
+        most = min(TABLE_ENTRIES // p.taps, A_FLOATS // (t.tap_depth + 1))
+        rows = min(rows, max(most, 2 * ROW_STEP))
+        t.slab = t.tap_depth * even_part(p.taps, TABLE_ENTRIES // (rows + ROW_STEP))
+    elif panels > 1 and rows * t.slab > A_FLOATS:
+        # Fewer rows first: cutting the depth sends the sums through memory.
+        rows = even_part(p.rows, min(rows, max(A_FLOATS // t.slab, MIN_ROWS) * 9 // 8))
+        t.slab = round_up(even_part(t.slab, A_FLOATS * 5 // 4 // rows), 16)
+    t.row_blocks = ceil_div(p.rows, rows)
+
+    # Few rows take as long as the weights take to arrive.
+    cdef double work = <double>max(p.rows, 8) * p.b.depth * max(p.b.columns, 8) * p.groups
+    cdef int64_t tasks = <int64_t>min(work / MIN_TASK_MULTIPLY_ADDS, 4.0 * threads)
+    if threads == 1 or tasks < 2:
+        return t
+    tasks = ceil_div(round_up(tasks, threads), p.groups)
+    # Threads that share out rows each read all the weights, and the other way round.
+    if 2 * p.rows >= p.b.columns * min(p.taps, 3) or panels < min(threads, tasks):
+        t.row_blocks = max(t.row_blocks, min(tasks, ceil_div(p.rows, 2 * ROW_STEP)))
+        t.row_blocks = min(round_up(t.row_blocks, threads), ceil_div(p.rows, ops.tile_rows))
+        if t.row_blocks >= threads:
+            return t
+    t.panel_runs = min(panels, ceil_div(tasks, t.row_blocks))
+    if t.panel_runs < panels < 4 * t.panel_runs and t.slab >= p.b.depth:
+        t.panel_runs = panels  # runs this short would be uneven
+    return t
+
+
+cdef inline int64_t row_boundary(const Tiling *t, int64_t block) noexcept nogil:
+    cdef int64_t rows = t.product.rows
+    cdef bint coarse = t.resident or rows >= 4 * ROW_STEP * t.row_blocks
+    cdef int64_t step = ROW_STEP if coarse else ops.tile_rows
+    return min(rows, ceil_div(rows, step) * block // t.row_blocks * step)
+
+
+cdef struct Workspace:
+    const float *table[TABLE_ENTRIES]
+    float *widened
+    int64_t widened_floats
+
+
+cdef void run_task(void *context, int64_t task, int worker) noexcept nogil:
+    cdef const Tiling *t = <Tiling *>context
+    cdef Workspace space
+    cdef float small[WIDENED_FLOATS + 16]
+    cdef void *large = NULL
+    # Many rows gain more from long blocks than from having the widened weights in the L1 cache.
+    if t.product.b.format != FORMAT_FLOAT32 and t.product.rows > 2 * ROW_STEP * t.row_blocks:
+        large = malloc(4 * BLOCK_FLOATS + 64)
+    space.widened = <float *>round_up(<int64_t>(large if large != NULL else <void *>&small[0]), 64)
+    space.widened_floats = BLOCK_FLOATS if large != NULL else WIDENED_FLOATS
+    run_panels(t, task, &space)
+    free(large)
+
+
+cdef void run_panels(const Tiling *t, int64_t task, Workspace *space) noexcept nogil:
+    cdef const Product *p = t.product
+    cdef int64_t run = task % t.panel_runs, group = task // t.panel_runs % p.groups
+    cdef int64_t block = task // t.panel_runs // p.groups, panels = panel_count(&p.b)
+    cdef int64_t row = row_boundary(t, block), rows = row_boundary(t, block + 1) - row
+    cdef int64_t first = panels * run // t.panel_runs, last = panels * (run + 1) // t.panel_runs
+    cdef int64_t begin = 0, end, index
+    cdef const float **table = space.table
+    cdef Matrix matrix = p.b, part
+    cdef Panel panel
+    cdef Lookahead ahead
+    cdef const char *upcoming
+    if rows == 0:
+        return
+    matrix.data = <char *>matrix.data + group * packed_size(&matrix)
+    panel.rows, panel.a_stride, panel.c_stride = rows, p.a_stride, p.c_stride
+    panel.ahead, panel.is_cold, ahead.count, ahead.pace = &ahead, not t.resident, 0, 0
+    while True:
+        end = min(begin + t.slab, p.b.depth)
+        if p.locate != NULL and end > begin:
+            p.locate(p.locator_context, table, p.first_row + row, rows, begin // t.tap_depth,
+                     (end - begin) // t.tap_depth)
+        if t.resident and begin == 0 and group == 0 and end > 0:
+            fetch_next_rows(t, &ahead, table, row, rows, (last - first) * rows * p.b.depth)
+        for index in range(first, last):
+            part = panels_of(&matrix, index, index + 1)
+            if index + 1 < last or (end == p.b.depth and index + 1 < panels):
+                upcoming = weights_at(&matrix, index + 1, begin if index + 1 < last else 0)
+            elif end < p.b.depth:
+                upcoming = weights_at(&matrix, first, end)
+            elif p.next_weights != NULL:
+                upcoming = <const char *>p.next_weights
+            elif block + 1 < t.row_blocks and p.groups == 1:
+                upcoming = <const char *>matrix.data
+            else:
+                upcoming = <const char *>matrix.data + packed_size(&matrix)
+            run_panel(t, &panel, &part, space, group, row,
+                      group * matrix.columns + index * matrix.width, begin, end, upcoming)
+        begin = end
+        if begin >= p.b.depth:
+            return
+
+
+cdef void fetch_next_rows(const Tiling *t, Lookahead *ahead, const float **table, int64_t row,
+                          int64_t rows, int64_t work) noexcept nogil:
+    cdef const Product *p = t.product
+    cdef int64_t after = (row + rows) * p.c_stride
+    cdef const float *residual = p.addend
+    cdef const float **last_tap = table + (t.slab // t.tap_depth - 1) * rows
+    if p.epilogue != NULL and p.epilogue.residual != NULL:
+        residual = p.epilogue.residual + p.first_row * p.c_stride
+    look_ahead(ahead, p.c + after, rows * p.c_stride, work)
+    if residual != NULL and residual != p.c:
+        look_ahead(ahead, residual + after, rows * p.c_stride, work)
+    if p.locate == NULL:
+        look_ahead(ahead, p.a + (row + rows) * p.a_stride, rows * p.a_stride, work)
+    elif p.a_stride:  # the last tap is the one that meets each pixel first
+        look_ahead(ahead, last_tap[rows - 1], rows * p.a_stride, work)
+
+
+cdef inline const char *weights_at(const Matrix *matrix, int64_t index, int64_t k) noexcept nogil:
+    cdef Matrix part = panels_of(matrix, index, index + 1)
+    return <const char *>part.data + k * stored_width(&part, part.columns) * element_bytes(&part)
+
+
+cdef void run_panel(const Tiling *t, Panel *panel, const Matrix *part, Workspace *space,
+                    int64_t group, int64_t row, int64_t column, int64_t begin, int64_t end,
+                    const char *upcoming) noexcept nogil:
+    """Takes one panel from `begin` to `end` of the depth, in blocks that stay close to the core."""
+    cdef const Product *p = t.product
+    cdef const Epilogue *epilogue = p.epilogue
+    cdef float *widened = space.widened
+    cdef int64_t width = stored_width(part, part.columns), row_bytes = width * element_bytes(part)
+    cdef bint whole = round_up(part.columns, ops.lanes) == width
+    cdef bint widens = part.format != FORMAT_FLOAT32 and (panel.rows > ops.tile_rows or not whole)
+    cdef int64_t limit = (space.widened_floats if widens else BLOCK_FLOATS) // width
+    cdef int64_t k = begin, length, within, i, offset = row * p.c_stride + column
+    panel.c, panel.columns = p.c + offset, part.columns
+    while True:
+        if p.locate == NULL or end == 0:
+            panel.table, panel.a = NULL, p.a + row * p.a_stride + group * p.group_step + k
+            panel.taps, panel.depth = 1, even_part(end - k, limit)
+        else:
+            within = k % t.tap_depth
+            panel.table = space.table + (k - begin) // t.tap_depth * panel.rows
+            panel.a_offset = group * p.group_step + within
+            panel.depth = even_part(t.tap_depth - within, limit)
+            panel.taps = 1 if t.tap_depth > limit else even_part((end - k) // t.tap_depth,
+                                                                 limit // t.tap_depth)
+        length = panel.taps * panel.depth
+        panel.b, panel.format = <const char *>part.data + k * row_bytes, <Format>part.format
+        if not t.resident:
+            panel.ahead.count, panel.ahead.pace = 0, 0
+            if (p.locate == NULL and row + panel.rows < p.rows and length == p.a_stride
+                    and column + part.columns == p.b.columns):  # the rows' last panel
+                look_ahead(panel.ahead, panel.a + panel.rows * length, panel.rows * length,
+                           panel.rows * length)
+            look_ahead(panel.ahead, <const char *>panel.b + length * row_bytes if k + length < end
+                       else upcoming, length * row_bytes // 4, length * panel.rows)
+        if widens:
+            if whole:
+                ops.widen(widened, <const uint16_t *>panel.b, length * width, panel.format)
+            else:
+                within = round_up(part.columns, ops.lanes)
+                for i in range(length):
+                    ops.widen(widened + i * within, <const uint16_t *>panel.b + i * width, within,
+                              panel.format)
+            panel.b, panel.format = widened, FORMAT_FLOAT32
+
+        panel.bias, panel.addend, panel.low, panel.high = NULL, panel.c, -INFINITY, INFINITY
+        if k == 0:
+            panel.bias = p.bias + column if p.bias != NULL else NULL
+            panel.addend = p.addend + offset if p.addend != NULL else NULL
+            if epilogue != NULL and epilogue.residual != NULL:
+                panel.addend = epilogue.residual + p.first_row * p.c_stride + offset
+        k += length
+        if k == part.depth and epilogue != NULL:
+            panel.low, panel.high = epilogue.low, epilogue.high
+        if part.paired:
+            pair_ops.panel(panel)
+        elif part.width == 1:
+            ops.column(panel)
+        else:
+            ops.panel(panel)
+        if k >= end:
+            break
+    if k == part.depth and epilogue != NULL and epilogue.rest != NULL:
+        epilogue.rest(epilogue, panel.c, p.c_stride, p.first_row + row, panel.rows, column,
+                      panel.columns)
+
+
+cdef void multiply(const Call *call, const Product *p) noexcept nogil:
+    cdef Tiling t
+    if p.rows and p.b.columns:
+        t = tile(p, call.threads)
+        parallel_for(call, t.row_blocks * p.groups * t.panel_runs, run_task, &t)
+
+
+cdef void multiply_alone(const Product *p) noexcept nogil:
+    cdef Tiling t
+    cdef int64_t task
+    if p.rows and p.b.columns:
+        t = tile(p, 1)
+        for task in range(t.row_blocks * p.groups):
+            run_task(&t, task, 0)
+
+
+cdef void multiply_series(const float *a, int64_t a_stride, int64_t a_step, int64_t rows,
+                          const Matrix *b, float *c, int64_t c_step, int64_t count,
+                          Lookahead *ahead, bint is_cold) noexcept nogil:
+    cdef int64_t index, width = stored_width(b, b.columns), size = b.depth * width
+    cdef int ranges
+    cdef float pace = ahead.pace
+    cdef Panel panel
+    panel.table, panel.bias, panel.addend = NULL, NULL, NULL
+    panel.a_stride, panel.taps, panel.depth, panel.rows = a_stride, 1, b.depth, rows
+    panel.format, panel.columns, panel.c_stride = FORMAT_FLOAT32, width, b.width
+    panel.low, panel.high, panel.ahead, panel.is_cold = -INFINITY, INFINITY, ahead, is_cold
+    for index in range(count):
+        panel.a, panel.c = a + index * a_step, c + index * c_step
+        panel.b, ranges = <const float *>b.data + index * size, ahead.count
+        if is_cold:
+            look_ahead(ahead, <const float *>panel.b + size, size, rows * b.depth)
+        ops.panel(&panel)
+        ahead.count, ahead.pace = min(ahead.count, ranges), pace

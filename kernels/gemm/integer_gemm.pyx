@@ -1,0 +1,406 @@
+# distutils: sources = kernels/native/micro/integer_gemm.c
+"""Matrix products and channels-last convolutions of 8-bit activations with constant 8-bit weights.
+
+A matrix product is a convolution without spatial axes. An input that needs padding, another sign or
+wider values is first copied ("staged"). Every tap then lies at a fixed offset from its pixel.
+"""
+
+from libc.stdint cimport int32_t, int64_t, uint8_t
+
+from ortpy._kernels.runtime.core cimport (
+    DECLINED, FLOAT32, INT8, INT32, UINT8, Call, Epilogue, Isa, Kernel, Tensor, active_extensions,
+    active_isa, ceil_div, checked_product, checked_sum, describe, expect_type, optional_input,
+    parallel_for, parallel_ranges, reuse, round_up, same_shape, span,
+)
+from ortpy._kernels.gemm.integer_weights cimport (
+    EXCESS_WINDOW, POSITIONS, WORD, Format, Packer, Weights,
+)
+from ortpy._kernels.tensor.quantise cimport (
+    ByteSum, Levels, byte_sum, expect_one, flip_of, read_levels, shape_columns, share_of,
+)
+from ortpy._kernels.conv.window cimport MAX_SPATIAL, Axis, Geometry, Window, shape_output
+
+import numpy as np
+
+from ortpy._kernels import errors
+
+
+cdef extern from "micro/integer_gemm.h" nogil:
+    ctypedef enum IntegerOutput:
+        OUTPUT_SUMS, OUTPUT_FLOATS, OUTPUT_BYTES
+    ctypedef struct IntegerProduct:
+        const int64_t *runs
+        int64_t run_count, run_steps
+        int depthwise
+        int32_t x_zero
+        float x_scale
+        const int32_t *weight_sums
+        const int32_t *weight_zeros
+        const float *scales
+        const float *bias
+        IntegerOutput output
+        void *y
+        int64_t columns
+        const Epilogue *epilogue
+        Levels levels
+        const uint8_t *residual
+        ByteSum sum
+    ctypedef struct IntegerBlock:
+        const uint8_t **x
+        int64_t shift
+        int32_t *row_sums
+        const char *panel
+        int64_t panel_size, row, rows, column, columns
+    ctypedef struct Patches:
+        int64_t channels, line_stride, height, width, position_size
+        uint8_t *inputs
+        void *products
+    ctypedef struct IntegerGemmOps:
+        int lanes, panel_width, tile_rows, value_size, signed_x, has_byte_dot
+        Packer pack_with_excess
+        void (*multiply)(const IntegerProduct *, const IntegerBlock *) noexcept nogil
+        void (*transform_patches)(const Patches *, const IntegerBlock *) noexcept nogil
+        void (*multiply_patches)(const IntegerProduct *, const Patches *,
+                                 const IntegerBlock *) noexcept nogil
+        void (*convert)(const uint8_t *, uint8_t *, int64_t, int, int) noexcept nogil
+        void (*fill)(uint8_t *, int64_t, int, int) noexcept nogil
+        void (*sum_rows)(const IntegerProduct *, const IntegerBlock *, int64_t) noexcept nogil
+    const IntegerGemmOps *integer_gemm_with(Isa isa, int extensions)
+
+
+cdef const IntegerGemmOps *ops = integer_gemm_with(active_isa(), active_extensions())
+
+FORMAT = Format(ops.lanes, ops.panel_width, ops.value_size, ops.has_byte_dot, not ops.signed_x)
+(<Format>FORMAT).pack_with_excess = ops.pack_with_excess
+INPUT_TYPE = INT8 if ops.signed_x else UINT8  # the one that needs no conversion
+
+cdef enum:
+    X, X_ZERO, X_SCALE, RESIDUAL  # the kernel's inputs
+
+cdef enum:
+    SLACK = 64  # bytes after a staged input, into which the last run may reach
+    MOST_ROWS = 264  # in a block
+    FEW_ROWS = 132
+    PATCH_OUTPUTS = 4  # along each axis
+    FEW_PATCHES = 18  # in a block
+    MOST_PATCHES = 30
+    CACHED_WEIGHTS = 320 << 10  # bytes that stay in the second-level cache between blocks
+    CACHED_ROWS = 512 << 10  # bytes of activations that stay there between panels
+    TASK_STEPS = 6000  # vector multiply-adds that are worth handing to another thread
+    # Shorter work is one task a thread, so that each finds its rows in its own cache. Longer work
+    # is cut finer, which evens out the threads' speeds.
+    LONG_TASK_STEPS = 3000000
+
+
+cdef struct Plan:
+    IntegerProduct product
+    Geometry geometry
+    bint by_patches  # then the geometry's outputs are patches
+    Patches patches
+    int64_t worker_scratch
+    int64_t extents[MAX_SPATIAL]  # of the input with its padding
+    int64_t strides[MAX_SPATIAL]  # in bytes
+    int64_t image_bytes, staged_bytes  # the latter 0 if the input is read in place
+    int value_size, flip
+    bint padded
+    const uint8_t *source
+    uint8_t *x
+    const char *panels
+    const int64_t *panel_starts
+    int64_t rows, blocks, groups, group_panels, tasks, steps
+    int64_t group_channels, group_columns, run_length
+
+
+cdef void stage_values(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
+    cdef Plan *p = <Plan *>context
+    ops.convert(p.source + begin, p.x + begin * p.value_size, end - begin, p.flip, p.value_size)
+
+
+cdef void stage_lines(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
+    """A line runs along the last spatial axis of the padded input."""
+    cdef Plan *p = <Plan *>context
+    cdef Geometry *g = &p.geometry
+    cdef int i, last = g.rank - 1, size = p.value_size, zero = p.product.x_zero
+    cdef int64_t length = p.extents[last] * g.channels, line, rest, position, source, stride
+    cdef int64_t before = g.axes[last].pad_before * g.channels
+    cdef int64_t count = g.axes[last].input * g.channels
+    cdef uint8_t *y
+    cdef bint inside
+    for line in range(begin, end):
+        rest, source, stride, inside = line, 0, count, True
+        for i in range(last - 1, -1, -1):
+            position = rest % p.extents[i] - g.axes[i].pad_before
+            inside &= 0 <= position < g.axes[i].input
+            source += position * stride
+            stride *= g.axes[i].input
+            rest //= p.extents[i]
+        y = p.x + line * length * size
+        if inside:
+            ops.fill(y, before, zero, size)
+            ops.convert(p.source + rest * stride + source, y + before * size, count, p.flip, size)
+            ops.fill(y + (before + count) * size, length - before - count, zero, size)
+        else:
+            ops.fill(y, length, zero, size)
+
+
+cdef void stage(const Call *call, Plan *p) noexcept nogil:
+    cdef int64_t values = p.staged_bytes // p.value_size, length
+    cdef double value_cost = 0.03
+    if p.padded:
+        length = p.extents[p.geometry.rank - 1] * p.geometry.channels
+        parallel_ranges(call, values // length, length * value_cost, stage_lines, p)
+    else:
+        parallel_ranges(call, values, value_cost, stage_values, p)
+    ops.fill(p.x + p.staged_bytes, SLACK, 0, 1)
+
+
+cdef void point_at_rows(const Plan *p, int64_t row, int64_t rows, const uint8_t **x) noexcept nogil:
+    cdef const Geometry *g = &p.geometry
+    cdef int i, last = g.rank - 1
+    cdef int64_t step = p.strides[last] * g.axes[last].stride if g.rank else p.image_bytes
+    cdef int64_t done = 0, rest, count, j
+    cdef const uint8_t *start
+    while done < rows:
+        rest, start, count = row + done, p.x, rows - done
+        if g.rank:
+            count = min(count, g.axes[last].output - rest % g.axes[last].output)
+        for i in range(last, -1, -1):
+            start += rest % g.axes[i].output * g.axes[i].stride * p.strides[i]
+            rest //= g.axes[i].output
+        start += rest * p.image_bytes
+        for j in range(count):
+            x[done + j] = start + j * step
+        done += count
+
+
+cdef void multiply(void *context, int64_t task, int worker) noexcept nogil:
+    """Work is numbered by block of rows, then by group, then by panel."""
+    cdef Plan *p = <Plan *>context
+    cdef const uint8_t *x[MOST_ROWS]
+    cdef int32_t row_sums[MOST_ROWS]
+    cdef IntegerBlock block
+    cdef Patches patches = p.patches
+    cdef int64_t panels = p.groups * p.group_panels, tiles = ceil_div(p.rows, ops.tile_rows)
+    cdef int64_t begin = share_of(p.blocks * panels, task, p.tasks)
+    cdef int64_t item, index, group, first
+    block.x, block.row_sums = x, row_sums
+    for item in range(begin, share_of(p.blocks * panels, task + 1, p.tasks)):
+        index, group = item // panels, item % panels // p.group_panels
+        first = item % p.group_panels * ops.panel_width
+        if item == begin or item % panels == 0:
+            block.row = share_of(tiles, index, p.blocks) * ops.tile_rows
+            block.rows = min(share_of(tiles, index + 1, p.blocks) * ops.tile_rows, p.rows)
+            block.rows -= block.row
+            point_at_rows(p, block.row, block.rows, x)
+            if p.by_patches:
+                patches.inputs = p.patches.inputs + worker * p.worker_scratch
+                patches.products = patches.inputs + block.rows * POSITIONS * patches.position_size
+                ops.transform_patches(&patches, &block)
+        block.column = group * p.group_columns + first
+        block.columns = min(ops.panel_width, p.group_columns - first)
+        if p.by_patches:
+            block.panel = p.panels + first * p.steps * WORD
+            ops.multiply_patches(&p.product, &patches, &block)
+            continue
+        block.panel = p.panels + p.panel_starts[item % panels]
+        block.panel_size = p.panel_starts[item % panels + 1] - p.panel_starts[item % panels]
+        block.shift = first if p.product.depthwise else group * p.group_channels * p.value_size
+        if p.product.weight_zeros and (item == begin or first == 0):
+            ops.sum_rows(&p.product, &block, p.run_length)
+        ops.multiply(&p.product, &block)
+
+
+cdef int64_t divide_work(Plan *p, int threads) noexcept nogil:
+    """Returns the most rows in a block."""
+    cdef int64_t tiles = ceil_div(p.rows, ops.tile_rows), panels = p.groups * p.group_panels
+    cdef double steps = <double>max(p.rows, 8) * (p.steps + 8) * p.product.columns / ops.lanes
+    cdef bint weights_stay = p.steps * WORD * p.product.columns <= CACHED_WEIGHTS
+    cdef int64_t rows = FEW_ROWS
+    if p.by_patches:
+        rows = FEW_PATCHES if weights_stay else MOST_PATCHES * min(threads, 2)
+    elif not weights_stay:
+        rows = min(max(CACHED_ROWS // (p.geometry.channels * p.value_size), FEW_ROWS), MOST_ROWS)
+    p.tasks = <int64_t>max(min(steps / TASK_STEPS, <double>threads), 1.0)
+    if threads > 1 and weights_stay:
+        p.tasks *= <int64_t>min(steps / threads / LONG_TASK_STEPS + 1, 4.0)
+    p.blocks = ceil_div(tiles, rows // ops.tile_rows)
+    while p.blocks < tiles and p.blocks * panels % p.tasks and p.blocks * panels < 8 * p.tasks:
+        p.blocks += 1
+    p.tasks = min(p.tasks, p.blocks * panels)
+    return ceil_div(tiles, p.blocks) * ops.tile_rows
+
+
+cdef bint suits_patches(const Geometry *g) noexcept nogil:
+    """Whether there are enough of them to pay for their larger weights, and most are full."""
+    cdef int64_t count = (ceil_div(g.axes[0].output, PATCH_OUTPUTS)
+                          * ceil_div(g.axes[1].output, PATCH_OUTPUTS))
+    cdef int64_t fewest, least_fill
+    fewest, least_fill = (36, 13) if ops.has_byte_dot else (12, 9)
+    return g.batch * count >= fewest and g.output_pixels // count >= least_fill
+
+
+cdef void step_by_patches(Plan *p) noexcept nogil:
+    cdef Geometry *g = &p.geometry
+    cdef int i
+    p.patches.channels, p.patches.position_size = g.channels, round_up(2 * g.channels, 64)
+    p.patches.height, p.patches.width = g.axes[0].output, g.axes[1].output
+    for i in range(2):
+        g.axes[i].output = ceil_div(g.axes[i].output, PATCH_OUTPUTS)
+        g.axes[i].stride, g.axes[i].taps = PATCH_OUTPUTS, PATCH_OUTPUTS + 2
+    g.output_pixels = g.axes[0].output * g.axes[1].output
+
+
+cdef class Product(Kernel):
+    """Takes x, and optionally its zero point, a factor for the scales, and a residual.
+
+    It gives the int32 sums; with `scales`, float32 sums * scales + bias; and with `output` that
+    quantised. `addition` holds the grids of the residual and of its sum with that output.
+    """
+    cdef Weights weights
+    cdef Window window
+    cdef object factors
+    cdef IntegerProduct product
+    cdef int dtype, residual_type
+    overwrites_residual = True
+
+    def __init__(self, Weights weights not None, Window window=None, scales=None, bias=None,
+                 output=None, addition=None):
+        cdef IntegerProduct *p = &self.product
+        cdef int64_t padded = weights.padded_columns
+        if weights.format is not FORMAT:
+            raise errors.InvalidGraph("the weights were packed for other instructions")
+        if weights.rank != (0 if window is None else window.rank):
+            raise errors.InvalidGraph("the weights and the window differ in rank")
+        self.weights, self.window = weights, window
+        factors = np.zeros((2, padded))
+        factors[0, :weights.columns] = 0 if scales is None else scales
+        factors[1, :weights.columns] = 0 if bias is None else bias
+        p.output, self.dtype = (OUTPUT_SUMS, INT32) if scales is None else (OUTPUT_FLOATS, FLOAT32)
+        if output is not None:
+            factors /= output.scale
+            p.output, self.dtype = OUTPUT_BYTES, output.dtype
+            read_levels(output, &p.levels)
+        if addition is not None:
+            residual, result = addition
+            p.sum = byte_sum(output, residual, result, True)
+            self.residual_type, self.dtype = residual.dtype, result.dtype
+        self.factors = factors.astype(np.float32).tobytes()
+        p.scales = <const float *><const char *>self.factors
+        p.bias = p.scales + padded
+        p.weight_sums = weights.sums
+        p.weight_zeros = p.weight_sums + padded if weights.has_zeros else NULL
+        p.run_count, p.run_steps = weights.run_count, weights.run_steps
+        p.columns, p.depthwise, p.x_scale = weights.columns, weights.depthwise, 1
+
+    cdef int prepare(self, Call *call) except -1 nogil:
+        cdef Plan *p = <Plan *>call.plan
+        cdef Tensor *x = call.inputs[X]
+        cdef Tensor *y = call.outputs[0]
+        cdef Tensor *zero = optional_input(call, X_ZERO)
+        cdef Tensor *scale = optional_input(call, X_SCALE)
+        cdef int flip = flip_of(x.dtype, "the input")
+        self.measure(x, y, &p.geometry)
+        p.by_patches = y.size and self.weights.patch_panels != NULL and suits_patches(&p.geometry)
+        cdef bint as_bytes = self.product.depthwise or p.by_patches
+        cdef int wanted_flip = 0x80 if ops.signed_x and not as_bytes else 0
+        p.product, p.flip = self.product, flip ^ wanted_flip
+        p.value_size = 1 if as_bytes else ops.value_size
+        p.product.x_zero = flip - wanted_flip
+        if zero:
+            expect_one(zero, x.dtype, "the input's zero point")
+            p.product.x_zero = ((<uint8_t *>zero.data)[0] ^ flip) - wanted_flip
+        if scale:
+            expect_one(scale, FLOAT32, "the input's scale")
+            p.product.x_scale = (<float *>scale.data)[0]
+        if self.residual_type:
+            expect_type(call.inputs[RESIDUAL], self.residual_type, "the residual")
+            if not same_shape(call.inputs[RESIDUAL], y):
+                return DECLINED
+            if call.inputs[RESIDUAL].buffer != x.buffer:
+                reuse(call, RESIDUAL, y)
+        if not y.size:
+            return 0
+        if p.by_patches:
+            step_by_patches(p)
+        self.lay_out(p)
+        cdef int64_t rows = divide_work(p, call.threads)
+        p.worker_scratch = 0
+        if p.by_patches:
+            p.worker_scratch = rows * POSITIONS * (p.patches.position_size + ops.panel_width * WORD)
+        call.scratch_size = checked_sum(
+            p.staged_bytes, runs_size(&p.product) + call.threads * p.worker_scratch + SLACK
+        )
+        return 0
+
+    cdef int measure(self, const Tensor *x, Tensor *y, Geometry *g) except -1 nogil:
+        if x.rank == 0 or x.shape[x.rank - 1] != self.weights.channels:
+            with gil:
+                raise errors.InvalidArgument(
+                    f"the weights take {self.weights.channels} values along the last axis, but "
+                    f"the input is {describe(x)}"
+                )
+        if self.weights.rank:
+            self.window.resolve(x, self.weights.taps, g)
+            return shape_output(y, self.dtype, g, self.product.columns)
+        g.rank, g.batch, g.channels = 0, span(x, 0, x.rank - 1), self.weights.channels
+        g.output_pixels = 1
+        return shape_columns(y, self.dtype, x, self.product.columns)
+
+    cdef int lay_out(self, Plan *p) except -1 nogil:
+        cdef Geometry *g = &p.geometry
+        cdef Axis *axis
+        cdef int i
+        cdef int64_t reach
+        p.image_bytes, p.padded = g.channels * p.value_size, False
+        for i in range(g.rank - 1, -1, -1):
+            axis = &g.axes[i]
+            reach = (axis.output - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1
+            p.extents[i] = max(axis.pad_before + axis.input, reach)
+            p.padded |= p.extents[i] != axis.input
+            p.strides[i] = p.image_bytes
+            p.image_bytes = checked_product(p.image_bytes, p.extents[i])
+        p.run_length, p.staged_bytes = self.weights.run_length, 0
+        cdef int read_size = WORD * ops.lanes if p.product.weight_zeros else WORD
+        if self.weights.has_excess:
+            read_size = EXCESS_WINDOW
+        if p.padded or p.flip or p.value_size > 1 or p.run_length % read_size or p.by_patches:
+            p.staged_bytes = checked_product(p.image_bytes, g.batch)
+        p.rows, p.panels = g.batch * g.output_pixels, self.weights.panels
+        p.groups, p.panel_starts = self.weights.groups, self.weights.panel_starts
+        p.group_channels, p.group_columns = self.weights.group_channels, self.weights.group_columns
+        p.group_panels = ceil_div(p.group_columns, ops.panel_width)
+        p.steps = p.product.run_count * p.product.run_steps
+        if p.by_patches:
+            p.panels, p.steps = self.weights.patch_panels, POSITIONS * ceil_div(g.channels, 2)
+            p.patches.line_stride = p.strides[0]
+        return 0
+
+    cdef void list_runs(self, Plan *p, int64_t *runs) noexcept nogil:
+        cdef const Axis *axes = p.geometry.axes
+        cdef int64_t run, rest
+        cdef int i
+        for run in range(p.product.run_count):
+            runs[run], rest = 0, run
+            for i in range(p.geometry.rank - 1 - self.weights.joins_taps, -1, -1):
+                runs[run] += rest % axes[i].taps * axes[i].dilation * p.strides[i]
+                rest //= axes[i].taps
+
+    cdef int run(self, Call *call) except -1 nogil:
+        cdef Plan *p = <Plan *>call.plan
+        if not p.by_patches:
+            self.list_runs(p, <int64_t *>call.scratch)
+        p.product.runs, p.product.y = <int64_t *>call.scratch, call.outputs[0].data
+        p.product.epilogue = call.epilogue if self.dtype == FLOAT32 else NULL
+        if self.residual_type:
+            p.product.residual = <uint8_t *>call.inputs[RESIDUAL].data
+        p.source = p.x = <uint8_t *>call.inputs[X].data
+        p.patches.inputs = <uint8_t *>call.scratch + runs_size(&p.product)
+        if p.staged_bytes:
+            p.x = p.patches.inputs + call.threads * p.worker_scratch
+            stage(call, p)
+        parallel_for(call, p.tasks, multiply, p)
+        return 0
+
+
+cdef inline int64_t runs_size(const IntegerProduct *product) noexcept nogil:
+    return round_up(product.run_count * sizeof(int64_t), 64)

@@ -1,0 +1,153 @@
+"""Packs 8-bit weights for integer products."""
+
+from libc.stdint cimport INT32_MAX
+
+from ortpy._kernels.runtime.core cimport ceil_div, round_up
+from ortpy._kernels.tensor.quantise cimport writable
+
+import numpy as np
+
+from ortpy._kernels import errors
+
+# See native/micro/integer_winograd.h. Positions run down a patch's columns.
+TAP_TRANSFORM = np.array(
+    [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 12]], np.float32
+)
+PATCH_TRANSFORM = np.einsum("ia,jb->jiab", TAP_TRANSFORM, TAP_TRANSFORM).reshape(POSITIONS, 9)
+PATCH_SUM_LIMIT = 1 << 25
+# Transformed weights are eight times as large, so fetching many takes longer than patches save.
+# Both are by `has_byte_dot`: the slower the direct product, the sooner patches pay.
+MOST_PATCH_FILTERS = {True: 144 * 144, False: 256 * 256}
+FEWEST_PATCH_CHANNELS = {True: 32, False: 16}
+
+
+cdef class Format:
+    def __init__(self, int lanes, int panel_width, int value_size, bint has_byte_dot,
+                 bint has_fast_pairs):
+        self.lanes, self.panel_width, self.value_size = lanes, panel_width, value_size
+        self.has_byte_dot, self.has_fast_pairs = has_byte_dot, has_fast_pairs
+
+
+cdef class Weights:
+    """Packs `weights`, [columns, *taps, channels of a group], with a zero point for each column.
+
+    `is_compact` says that no axis is dilated, and `is_unstrided` that none has a stride.
+    """
+
+    def __init__(self, Format format not None, weights, zeros, int64_t groups, bint is_compact,
+                 bint is_unstrided):
+        self.format, self.rank, self.columns = format, weights.ndim - 2, weights.shape[0]
+        if groups < 1 or self.columns % groups or not weights.size:
+            raise errors.InvalidGraph(f"{self.columns} filters do not divide into {groups} groups")
+        if not 0 <= self.rank <= MAX_SPATIAL:
+            raise errors.InvalidGraph(f"weights cannot have rank {weights.ndim}")
+        for axis, size in enumerate(weights.shape[1:self.rank + 1]):
+            self.taps[axis] = size
+        self.group_channels = weights.shape[self.rank + 1]
+        self.channels = self.group_channels * groups
+        self.depthwise = 1 < groups == self.columns == self.channels
+        self.groups = 1 if self.depthwise else groups
+        self.group_columns = self.columns // self.groups
+        self.padded_columns = round_up(self.columns + format.panel_width, 16)
+        self.joins_taps = is_compact and groups == 1 and self.rank > 0
+        self.run_length = self.group_channels * (self.taps[self.rank - 1] if self.joins_taps else 1)
+        self.run_count = weights[0].size // self.run_length
+        self.run_steps = ceil_div(self.run_length * format.value_size, WORD)
+
+        zeros = np.broadcast_to(zeros, self.columns).astype(np.int32)
+        if weights.dtype == np.uint8:
+            weights, zeros = (weights ^ 0x80).view(np.int8), zeros - 128
+        self.has_excess = not self.depthwise and format.pack_with_excess != NULL
+        self.has_zeros = not self.depthwise and not self.has_excess and zeros.any()
+        runs = weights.reshape(self.columns, self.run_count, self.run_length)
+        sums = runs.sum((1, 2), np.int32) - zeros * np.int32(runs[0].size)
+        if self.depthwise:
+            panels = plain_panels(self, runs[:, :, 0] - zeros[:, None])
+        elif self.has_excess:
+            panels = panels_with_excess(self, runs, zeros)
+        else:
+            panels = plain_panels(self, words_of(runs, format.value_size))
+        patch_words = None
+        if self.joins_taps and is_unstrided and weights.shape[1:self.rank + 1] == (3, 3):
+            patch_words = transformed(format, runs.reshape(self.columns, 9, -1), zeros)
+        patch_panels = [] if patch_words is None else plain_panels(self, patch_words)
+        store(self, panels, patch_panels, sums, zeros)
+
+
+cdef object words_of(runs, int value_size):
+    """[columns, runs, values] as int32 [columns, steps], with each run filling whole words."""
+    length = round_up(runs.shape[2], WORD // value_size)
+    words = np.zeros((len(runs), runs.shape[1], length), f"i{value_size}")
+    words[:, :, :runs.shape[2]] = runs
+    return words.view(np.int32).reshape(len(runs), -1)
+
+
+cdef object transformed(Format format, filters, zeros):
+    """The words for products by patches, or None unless those are both exact and faster."""
+    columns, _, channels = filters.shape
+    if not format.has_fast_pairs or columns * channels > MOST_PATCH_FILTERS[format.has_byte_dot]:
+        return None
+    if channels < FEWEST_PATCH_CHANNELS[format.has_byte_dot] or columns < 16:
+        return None
+    centred = filters - zeros.astype(np.float32)[:, None, None]  # floats hold all of this exactly
+    larger_side = (np.abs(centred).sum((1, 2)) + np.abs(centred.sum((1, 2)))) / 2
+    positions = PATCH_TRANSFORM @ centred
+    if 255 * int(larger_side.max()) >= PATCH_SUM_LIMIT or np.abs(positions).max() >= 1 << 15:
+        return None
+    return words_of(positions, 2)
+
+
+cdef list panel_columns(Weights w):
+    """A slice for each panel of each group."""
+    cdef int64_t width = w.format.panel_width, group, first
+    return [
+        slice(group + first, group + min(first + width, w.group_columns))
+        for group in range(0, w.columns, w.group_columns)
+        for first in range(0, w.group_columns, width)
+    ]
+
+
+cdef list plain_panels(Weights w, words):
+    """Each is int32 [steps, columns], with the columns in whole vectors."""
+    panels = []
+    for columns in panel_columns(w):
+        panel = words[columns].T
+        if panel.shape[1] % w.format.lanes:
+            panel = np.zeros((len(panel), round_up(panel.shape[1], w.format.lanes)), np.int32)
+            panel[:, :columns.stop - columns.start] = words[columns].T
+        panels.append(panel)
+    return panels
+
+
+cdef list panels_with_excess(Weights w, runs, zeros):
+    cdef int64_t windows = w.run_count * ceil_div(w.run_length, EXCESS_WINDOW), size
+    if windows * EXCESS_WINDOW > INT32_MAX:
+        raise errors.InvalidGraph(f"a filter of {runs[0].size} weights is too large")
+    room = np.zeros(windows * w.format.panel_width * EXCESS_ROOM // WORD, np.int32)
+    panels, zeros = [], zeros.astype(np.int16)[:, None, None]
+    for columns in panel_columns(w):
+        centred = np.subtract(runs[columns], zeros[columns], dtype=np.int16, order="C")
+        size = w.format.pack_with_excess(<int16_t *><size_t>centred.ctypes.data, len(centred),
+                                         w.run_count, w.run_length,
+                                         <char *><size_t>room.ctypes.data)
+        panels.append(room[:round_up(size // WORD, w.format.lanes)].copy())
+    return panels
+
+
+cdef store(Weights w, list panels, list patch_panels, sums, zeros):
+    """All in the order of use, since a kernel fetches whatever follows what it is reading."""
+    cdef int64_t starts_at = 2 * w.padded_columns
+    cdef int64_t at = starts_at + round_up(2 * (len(panels) + 1), 16)
+    cdef int64_t panels_at = at + sum([panel.size for panel in patch_panels])
+    starts = np.cumsum([0] + [panel.nbytes for panel in panels], dtype=np.int64)
+    w.storage = Storage(panels_at * WORD + starts[len(panels)])
+    w.sums = <int32_t *>w.storage.data
+    w.panel_starts, w.panels = <int64_t *>(w.sums + starts_at), <char *>(w.sums + panels_at)
+    w.patch_panels = <char *>(w.sums + at) if patch_panels else NULL
+    memory = writable(w.storage, np.int32)
+    memory[:at] = 0
+    memory[:w.columns], memory[w.padded_columns:][:w.columns] = sums, zeros
+    memory[starts_at:][:2 * len(starts)] = starts.view(np.int32)
+    for panel in patch_panels + panels:
+        memory[at:at + panel.size].reshape(panel.shape)[...] = panel
+        at += panel.size

@@ -1,9 +1,0 @@
-from ortpy._kernels.core import Kernel
-
-class Range(Kernel): ...
-
-class OneHot(Kernel):
-    def __init__(self, axis: int) -> None: ...
-
-class Trilu(Kernel):
-    def __init__(self, upper: int) -> None: ...

@@ -1,7 +1,0 @@
-from ortpy._kernels.core import Kernel
-
-class Concat(Kernel):
-    def __init__(self, axis: int) -> None: ...
-
-class Split(Kernel):
-    def __init__(self, axis: int, last_may_be_shorter: bool) -> None: ...

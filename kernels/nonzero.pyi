@@ -1,3 +1,0 @@
-from ortpy._kernels.core import Kernel
-
-class NonZero(Kernel): ...

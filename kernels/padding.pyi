@@ -1,4 +1,0 @@
-from ortpy._kernels.core import Kernel
-
-class Pad(Kernel):
-    def __init__(self, mode: str) -> None: ...

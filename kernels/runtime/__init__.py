@@ -1,0 +1,1 @@
+"""Tensors, the step loop, and the kernels that hold programs."""

@@ -1,0 +1,35 @@
+from collections.abc import Callable
+from typing import Any
+
+from ortpy._kernels.runtime.core import Kernel
+from ortpy._kernels.runtime.program import Program
+
+class If(Kernel):
+    then_branch: Program
+    else_branch: Program
+    def __init__(self, then_branch: Program, else_branch: Program) -> None: ...
+
+class Repetition(Kernel):
+    body: Program
+
+class Loop(Repetition):
+    def __init__(
+        self, body: Program, carried: int, empties: list[Any], counter_rank: int
+    ) -> None: ...
+
+class Scan(Repetition):
+    def __init__(
+        self,
+        body: Program,
+        carried: int,
+        empties: list[Any],
+        inputs: list[tuple[int, int]],
+        outputs: list[tuple[int, int]],
+    ) -> None: ...
+
+class Invoker:
+    def __call__(self, program: Program, arguments: list[Any]) -> list[Any]: ...
+
+class Driver(Kernel):
+    function: Callable[..., list[Any]]
+    def __init__(self, function: Callable[..., list[Any]]) -> None: ...

@@ -1,9 +1,0 @@
-from ortpy._kernels.core import Kernel
-
-class Random(Kernel):
-    def __init__(
-        self, is_normal: bool, is_double: bool, first: float, second: float, seed: float | None
-    ) -> None: ...
-
-class Multinomial(Kernel):
-    def __init__(self, samples: int, seed: float | None) -> None: ...

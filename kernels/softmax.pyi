@@ -1,4 +1,0 @@
-from ortpy._kernels.core import Kernel
-
-class Softmax(Kernel):
-    def __init__(self, axis: int, logarithm: bool) -> None: ...

@@ -1,0 +1,1 @@
+"""Kernels that compute, move, index and reduce the elements of tensors."""

@@ -1,0 +1,155 @@
+"""Broadcasting, for every element type."""
+
+from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
+from libc.string cimport memcpy
+
+from ortpy._kernels.runtime.core cimport item_size, set_shape, shape_of
+
+from ortpy._kernels import errors
+
+
+cdef enum:
+    LONG_PERIOD = 96  # shorter periods cost more in short blocks than gathering does
+
+
+cdef int refuse_shapes(Tensor **operands, int count) except -1 with gil:
+    shapes = " and ".join([str(shape_of(operands[i])) for i in range(count) if operands[i].rank])
+    raise errors.InvalidArgument(f"the shapes {shapes} cannot be broadcast together")
+
+
+cdef int broadcast_shape(Tensor *y, int dtype, Tensor **operands, int count,
+                         int least_rank) except -1 nogil:
+    cdef int64_t shape[MAX_RANK]
+    cdef int64_t *aligned_shape
+    cdef int rank = least_rank
+    cdef int i, axis
+    for i in range(count):
+        rank = max(rank, operands[i].rank)
+    for axis in range(rank):
+        shape[axis] = 1
+    for i in range(count):
+        aligned_shape = shape + rank - operands[i].rank
+        for axis in range(operands[i].rank):
+            if aligned_shape[axis] == 1:
+                aligned_shape[axis] = operands[i].shape[axis]
+            elif operands[i].shape[axis] != 1 and operands[i].shape[axis] != aligned_shape[axis]:
+                refuse_shapes(operands, count)
+    return set_shape(y, dtype, rank, shape)
+
+
+cdef void group_axes(Reader *reader, const Tensor *x, const Tensor *y) noexcept nogil:
+    cdef int axis, missing = y.rank - x.rank
+    cdef bint moves, moved = False
+    reader.groups = 0
+    for axis in range(y.rank - 1, -1, -1):
+        if y.shape[axis] == 1:
+            continue
+        moves = axis >= missing and x.shape[axis - missing] != 1
+        if reader.groups == 0:
+            reader.inner_moves = moves
+        if reader.groups == 0 or moves != moved:
+            reader.lengths[reader.groups] = 1
+            reader.groups += 1
+        reader.lengths[reader.groups - 1] *= y.shape[axis]
+        moved = moves
+
+
+cdef void open_reader(Reader *reader, const Tensor *x, const Tensor *y, char *buffer,
+                      int64_t block, int64_t fill) noexcept nogil:
+    reader.data, reader.buffer, reader.item = <const char *>x.data, buffer, item_size(x.dtype)
+    if x.size == y.size:
+        reader.access, reader.first, reader.start, reader.end = DIRECT, reader.data, 0, y.size
+        return
+    group_axes(reader, x, y)
+    cdef int64_t run = reader.lengths[0]
+    reader.end = 0
+    if not reader.inner_moves:
+        reader.access, reader.period, reader.filled = CONSTANT, run, min(run, fill)
+    elif run > block // 2:
+        reader.access, reader.period = DIRECT, run
+    else:
+        reader.access, reader.period = TILED, run * reader.lengths[1]
+        reader.filled = min(reader.period, block + run)
+    if reader.period < min(<int64_t>LONG_PERIOD, y.size):
+        reader.access, reader.period = GATHERED, y.size
+
+
+# Returns the operand's offset at a position of the output, and that position's index in each group.
+cdef inline int64_t locate(const Reader *reader, int64_t position, int64_t *indices,
+                           int64_t *strides) noexcept nogil:
+    cdef int64_t offset = 0, stride = 1
+    cdef int group
+    for group in range(reader.groups):
+        indices[group], strides[group] = 0, 0
+        if position:
+            indices[group] = position % reader.lengths[group]
+            position //= reader.lengths[group]
+        if (group % 2 == 0) == reader.inner_moves:
+            strides[group] = stride
+            offset += indices[group] * stride
+            stride *= reader.lengths[group]
+    return offset
+
+
+# Writes in units of 16 bytes, so up to 15 beyond the end.
+cdef inline void repeat_item(char *target, const char *item, int size,
+                             int64_t count) noexcept nogil:
+    cdef uint64_t pattern[2]
+    cdef int64_t i
+    if size == 4:
+        pattern[0] = (<const uint32_t *>item)[0] * 0x100000001ULL
+    elif size == 2:
+        pattern[0] = (<const uint16_t *>item)[0] * 0x1000100010001ULL
+    elif size == 1:
+        pattern[0] = (<const uint8_t *>item)[0] * 0x101010101010101ULL
+    else:
+        memcpy(pattern, item, 8)
+    pattern[1] = (<const uint64_t *>item)[1] if size == 16 else pattern[0]
+    for i in range(0, count * size, 16):
+        memcpy(target + i, pattern, 16)
+
+
+cdef void enter_period(Reader *reader, int64_t position) noexcept nogil:
+    cdef int64_t indices[MAX_RANK]
+    cdef int64_t strides[MAX_RANK]
+    cdef int64_t done, wanted
+    reader.start = position - position % reader.period if position else 0
+    reader.end = reader.start + reader.period
+    reader.first = reader.data + locate(reader, reader.start, indices, strides) * reader.item
+    if reader.access == CONSTANT:
+        repeat_item(reader.buffer, reader.first, reader.item, reader.filled)
+    elif reader.access == TILED:
+        done, wanted = reader.lengths[0] * reader.item, reader.filled * reader.item
+        memcpy(reader.buffer, reader.first, done)
+        while done < wanted:
+            memcpy(reader.buffer + done, reader.buffer, min(done, wanted - done))
+            done *= 2
+
+
+cdef void gather(Reader *reader, int64_t position, int64_t count) noexcept nogil:
+    cdef int64_t indices[MAX_RANK]
+    cdef int64_t strides[MAX_RANK]
+    cdef int64_t offset = locate(reader, position, indices, strides)
+    cdef int64_t run = reader.lengths[0] - indices[0]
+    cdef int64_t skipped = indices[0] * strides[0]
+    cdef char *target = reader.buffer
+    cdef int group, item = reader.item
+    while True:
+        run = min(run, count)
+        if reader.inner_moves:
+            memcpy(target, reader.data + offset * item, run * item)
+        else:
+            repeat_item(target, reader.data + offset * item, item, run)
+        target += run * item
+        count -= run
+        if count == 0:
+            return
+        offset -= skipped
+        run, skipped = reader.lengths[0], 0
+        for group in range(1, reader.groups):
+            indices[group] += 1
+            offset += strides[group]
+            if indices[group] < reader.lengths[group]:
+                break
+            offset -= indices[group] * strides[group]
+            indices[group] = 0

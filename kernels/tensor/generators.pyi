@@ -1,0 +1,9 @@
+from ortpy._kernels.runtime.core import Kernel
+
+class Range(Kernel): ...
+
+class OneHot(Kernel):
+    def __init__(self, axis: int) -> None: ...
+
+class Trilu(Kernel):
+    def __init__(self, upper: int) -> None: ...

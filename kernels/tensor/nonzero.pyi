@@ -1,0 +1,3 @@
+from ortpy._kernels.runtime.core import Kernel
+
+class NonZero(Kernel): ...

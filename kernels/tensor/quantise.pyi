@@ -1,0 +1,13 @@
+from typing import Any
+
+from ortpy._kernels.runtime.core import Kernel
+
+class Convert(Kernel):
+    def __init__(self, dtype: int, axis: int, block: int) -> None: ...
+
+class DynamicQuantize(Kernel): ...
+
+class Add(Kernel):
+    def __init__(self, first: Any, second: Any, result: Any) -> None: ...
+
+class Lookup(Kernel): ...

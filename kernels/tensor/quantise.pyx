@@ -1,0 +1,308 @@
+# distutils: sources = kernels/native/micro/quantise.c
+"""Conversions between float32 and 8-bit tensors, and elementwise work that stays in 8 bits."""
+
+from cpython.buffer cimport PyBUF_WRITE
+from cpython.memoryview cimport PyMemoryView_FromMemory
+from libc.math cimport rintf
+from libc.stdint cimport int64_t, uint8_t
+
+from ortpy._kernels.runtime.core cimport (
+    DECLINED, FLOAT32, INT8, UINT8, Call, Isa, Kernel, active_isa, ceil_div, checked_axis,
+    describe, expect_type, optional_input, optional_output, parallel_ranges, reuse, same_shape,
+    set_shape, shape_of, span, type_name,
+)
+
+import numpy as np
+
+from ortpy._kernels import errors
+
+
+cdef extern from "micro/quantise.h" nogil:
+    ctypedef struct QuantiseOps:
+        void (*widen_range)(const float *, int64_t, float *) noexcept nogil
+        void (*quantise)(const float *, uint8_t *, int64_t, float, int, int) noexcept nogil
+        void (*dequantise)(const uint8_t *, float *, int64_t, float, int, int) noexcept nogil
+        void (*quantise_each)(const float *, uint8_t *, int64_t, const float *, const uint8_t *,
+                              int) noexcept nogil
+        void (*dequantise_each)(const uint8_t *, float *, int64_t, const float *, const uint8_t *,
+                                int) noexcept nogil
+        void (*add)(const uint8_t *, int, const uint8_t *, uint8_t *, int64_t,
+                    const ByteSum *) noexcept nogil
+        void (*look_up)(const uint8_t *, uint8_t *, int64_t, const uint8_t *) noexcept nogil
+    const QuantiseOps *quantise_for(Isa isa)
+
+
+cdef const QuantiseOps *ops = quantise_for(active_isa())
+cdef double ELEMENT_COST = 0.2
+cdef enum:
+    RANGE_SPACING = 16  # floats from one worker's range to the next: a cache line
+
+
+cdef int flip_of(int dtype, const char *role) except -1 nogil:
+    if dtype != UINT8 and dtype != INT8:
+        with gil:
+            raise errors.InvalidArgument(
+                f"{role.decode()} must be uint8 or int8, not {type_name(dtype)}"
+            )
+    return 0x80 if dtype == INT8 else 0
+
+
+cdef int expect_one(const Tensor *tensor, int dtype, const char *role) except -1 nogil:
+    expect_type(tensor, dtype, role)
+    if tensor.size != 1:
+        with gil:
+            raise errors.InvalidArgument(
+                f"{role.decode()} must be a single value, but is {describe(tensor)}"
+            )
+    return 0
+
+
+cdef int shape_columns(Tensor *y, int dtype, const Tensor *x, int64_t columns) except -1 nogil:
+    cdef Tensor model = x[0]
+    model.shape[x.rank - 1] = columns
+    return set_shape(y, dtype, x.rank, model.shape)
+
+
+cdef object writable(Storage storage, object dtype):
+    return np.frombuffer(
+        PyMemoryView_FromMemory(<char *>storage.data, storage.size, PyBUF_WRITE), dtype
+    )
+
+
+cdef int read_levels(object grid, Levels *levels) except -1:
+    cdef int flip = flip_of(grid.dtype, "a quantised tensor"), zero = grid.zero
+    cdef int low = grid.low, high = grid.high
+    levels[0] = Levels(zero + flip, low + flip, high + flip, flip)
+    return 0
+
+
+cdef ByteSum byte_sum(object first, object second, object result, bint centred) except *:
+    cdef ByteSum total
+    cdef Levels one, other
+    read_levels(first, &one)
+    read_levels(second, &other)
+    read_levels(result, &total.levels)
+    total.first_weight = first.scale / result.scale
+    total.second_weight, total.second_flip = second.scale / result.scale, other.flip
+    total.offset = -(other.zero * <double>total.second_weight
+                     + (0 if centred else one.zero) * <double>total.first_weight)
+    return total
+
+
+# The tensor is [outer, length, inner]. Without `block`, scales are [length]; with it, they are
+# [outer, ceil(length / block), inner].
+cdef struct Conversion:
+    bint quantises
+    int flip
+    float *floats
+    uint8_t *levels
+    const float *scales
+    const uint8_t *zeros
+    int64_t length, inner, block
+
+
+cdef void convert(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
+    cdef Conversion *c = <Conversion *>context
+    cdef bint varies = (c.inner > 1) == (c.block > 0)  # from one element to the next
+    cdef int64_t line, position, index, n
+    cdef const uint8_t *zeros
+    cdef int zero
+    while begin < end:
+        line = begin // c.inner
+        position = index = line % c.length
+        n = c.inner - begin % c.inner if c.inner > 1 else c.length - position
+        if c.block:
+            index = line // c.length * ceil_div(c.length, c.block) + position // c.block
+            index = index * c.inner + begin % c.inner
+            if c.inner == 1:
+                n = min(n, c.block - position % c.block)
+        n = min(n, end - begin)
+        zeros = c.zeros + index if c.zeros else NULL
+        zero = (zeros[0] if zeros else 0) ^ c.flip
+        if varies and c.quantises:
+            ops.quantise_each(c.floats + begin, c.levels + begin, n, c.scales + index, zeros,
+                              c.flip)
+        elif varies:
+            ops.dequantise_each(c.levels + begin, c.floats + begin, n, c.scales + index, zeros,
+                                c.flip)
+        elif c.quantises:
+            ops.quantise(c.floats + begin, c.levels + begin, n, c.scales[index], zero, c.flip)
+        else:
+            ops.dequantise(c.levels + begin, c.floats + begin, n, c.scales[index], zero, c.flip)
+        begin += n
+
+
+cdef class Convert(Kernel):
+    """QuantizeLinear if `dtype`, the output's, has 8 bits; DequantizeLinear if it is float32."""
+    cdef int dtype
+    cdef int64_t axis, block
+
+    def __init__(self, int dtype, int64_t axis, int64_t block):
+        if block < 0:
+            raise errors.InvalidGraph(f"block_size is {block}, but must not be negative")
+        self.dtype, self.axis, self.block = dtype, axis, block
+
+    cdef int prepare(self, Call *call) except -1 nogil:
+        cdef Conversion *c = <Conversion *>call.plan
+        cdef Tensor *x = call.inputs[0]
+        cdef Tensor *scale = call.inputs[1]
+        cdef Tensor *zero = optional_input(call, 2)
+        c.quantises = self.dtype != FLOAT32
+        cdef int narrow = self.dtype if c.quantises else x.dtype
+        c.flip = flip_of(narrow, "the quantised tensor")
+        expect_type(scale, FLOAT32, "the scale")
+        if c.quantises:
+            expect_type(x, FLOAT32, "x")
+        if zero:
+            expect_type(zero, narrow, "the zero point")
+            if not (same_shape(zero, scale) or zero.size == scale.size == 1):
+                with gil:
+                    raise errors.InvalidArgument(
+                        f"the zero point has shape {shape_of(zero)}, the scale {shape_of(scale)}"
+                    )
+        c.length, c.inner, c.block = 1, x.size, 0
+        if scale.size != 1:
+            self.place_scales(c, x, scale)
+        return set_shape(call.outputs[0], self.dtype, x.rank, x.shape)
+
+    cdef int place_scales(self, Conversion *c, const Tensor *x,
+                          const Tensor *scale) except -1 nogil:
+        cdef int axis = checked_axis(0 if x.rank == 1 else self.axis, x.rank)
+        cdef Tensor wanted = x[0]
+        c.length, c.inner = x.shape[axis], span(x, axis + 1, x.rank)
+        c.block = min(self.block, max(c.length, 1))
+        if c.block:
+            wanted.shape[axis] = ceil_div(c.length, c.block)
+        else:
+            wanted.rank, wanted.shape[0] = 1, c.length
+        if not same_shape(scale, &wanted):
+            with gil:
+                raise errors.InvalidArgument(
+                    f"the scale has shape {shape_of(scale)}, but axis {self.axis} and block_size "
+                    f"{self.block} call for {shape_of(&wanted)}"
+                )
+        return 0
+
+    cdef int run(self, Call *call) except -1 nogil:
+        cdef Conversion *c = <Conversion *>call.plan
+        cdef Tensor *x = call.inputs[0]
+        cdef Tensor *y = call.outputs[0]
+        cdef Tensor *zero = optional_input(call, 2)
+        c.floats = <float *>(x.data if c.quantises else y.data)
+        c.levels = <uint8_t *>(y.data if c.quantises else x.data)
+        c.scales = <float *>call.inputs[1].data
+        c.zeros = <uint8_t *>zero.data if zero else NULL
+        parallel_ranges(call, x.size, ELEMENT_COST, convert, c)
+        return 0
+
+
+cdef void widen_range(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
+    cdef Call *call = <Call *>context
+    ops.widen_range(<float *>call.inputs[0].data + begin, end - begin,
+                    <float *>call.scratch + worker * RANGE_SPACING)
+
+
+cdef class DynamicQuantize(Kernel):
+    cdef int prepare(self, Call *call) except -1 nogil:
+        cdef Tensor *x = call.inputs[0]
+        expect_type(x, FLOAT32, "x")
+        if optional_output(call, 1):
+            set_shape(call.outputs[1], FLOAT32, 0, x.shape)
+        if optional_output(call, 2):
+            set_shape(call.outputs[2], UINT8, 0, x.shape)
+        call.scratch_size = call.threads * RANGE_SPACING * sizeof(float)
+        return set_shape(call.outputs[0], UINT8, x.rank, x.shape)
+
+    cdef int run(self, Call *call) except -1 nogil:
+        cdef Tensor *x = call.inputs[0]
+        cdef float *ranges = <float *>call.scratch
+        cdef float low = 0, high = 0
+        cdef int i
+        for i in range(call.threads * RANGE_SPACING):
+            ranges[i] = 0
+        parallel_ranges(call, x.size, ELEMENT_COST, widen_range, call)
+        for i in range(call.threads):
+            low = min(low, ranges[i * RANGE_SPACING])
+            high = max(high, ranges[i * RANGE_SPACING + 1])
+        cdef float scale = (high - low) / <float>255 if high > low else 1
+        cdef float level = rintf(-low / scale)
+        cdef uint8_t zero = <uint8_t>min(level, 255) if level > 0 else 0
+        cdef Conversion c = Conversion(
+            True, 0, <float *>x.data, <uint8_t *>call.outputs[0].data, &scale, &zero, 1, x.size, 0
+        )
+        parallel_ranges(call, x.size, ELEMENT_COST, convert, &c)
+        if optional_output(call, 1):
+            (<float *>call.outputs[1].data)[0] = scale
+        if optional_output(call, 2):
+            (<uint8_t *>call.outputs[2].data)[0] = zero
+        return 0
+
+
+cdef struct Bytewise:
+    const uint8_t *first
+    const uint8_t *second  # or a table
+    uint8_t *y
+    int first_flip
+    const ByteSum *sum
+
+
+cdef void add(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
+    cdef Bytewise *b = <Bytewise *>context
+    ops.add(b.first + begin, b.first_flip, b.second + begin, b.y + begin, end - begin, b.sum)
+
+
+cdef void look_up(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
+    cdef Bytewise *b = <Bytewise *>context
+    ops.look_up(b.first + begin, b.y + begin, end - begin, b.second)
+
+
+cdef Bytewise operands_of(const Call *call) noexcept nogil:
+    return Bytewise(<uint8_t *>call.inputs[0].data, <uint8_t *>call.inputs[1].data,
+                    <uint8_t *>call.outputs[0].data, 0, NULL)
+
+
+cdef class Add(Kernel):
+    """Adds quantised tensors of one shape, and declines any others."""
+    cdef ByteSum sum
+    cdef int first_type, second_type, dtype
+
+    def __init__(self, first, second, result):
+        self.sum = byte_sum(first, second, result, False)
+        self.first_type, self.second_type, self.dtype = first.dtype, second.dtype, result.dtype
+
+    cdef int prepare(self, Call *call) except -1 nogil:
+        cdef Tensor *first = call.inputs[0]
+        expect_type(first, self.first_type, "the first operand")
+        expect_type(call.inputs[1], self.second_type, "the second operand")
+        if not same_shape(first, call.inputs[1]):
+            return DECLINED
+        set_shape(call.outputs[0], self.dtype, first.rank, first.shape)
+        if not reuse(call, 0, call.outputs[0]):
+            reuse(call, 1, call.outputs[0])
+        return 0
+
+    cdef int run(self, Call *call) except -1 nogil:
+        cdef Bytewise b = operands_of(call)
+        b.first_flip, b.sum = flip_of(self.first_type, "the first operand"), &self.sum
+        parallel_ranges(call, call.outputs[0].size, ELEMENT_COST, add, &b)
+        return 0
+
+
+cdef class Lookup(Kernel):
+    """Replaces each byte by the entry of a table that it numbers, read as unsigned."""
+
+    cdef int prepare(self, Call *call) except -1 nogil:
+        cdef Tensor *x = call.inputs[0]
+        cdef Tensor *table = call.inputs[1]
+        flip_of(x.dtype, "x")
+        flip_of(table.dtype, "the table")
+        if table.size != 256:
+            return DECLINED
+        set_shape(call.outputs[0], table.dtype, x.rank, x.shape)
+        reuse(call, 0, call.outputs[0])
+        return 0
+
+    cdef int run(self, Call *call) except -1 nogil:
+        cdef Bytewise b = operands_of(call)
+        parallel_ranges(call, call.outputs[0].size, ELEMENT_COST, look_up, &b)
+        return 0

@@ -1,4 +1,0 @@
-from ortpy._kernels.core import Kernel
-
-class TopK(Kernel):
-    def __init__(self, axis: int, largest: int) -> None: ...

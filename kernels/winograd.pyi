@@ -1,4 +1,0 @@
-from ortpy._kernels.gemm import Weights
-
-class Winograd:
-    def __init__(self, direct: Weights, taps: int) -> None: ...

@@ -1,0 +1,1 @@
+"""What stands behind the public classes: feeds, values, metadata, pickling and profiling."""

@@ -1,0 +1,211 @@
+"""Checks and converts what callers feed. Passes rely on the declared types and fixed sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from ortpy._kernels import dtypes
+from ortpy.api.metadata import ValueType
+from ortpy.compiler.graph.constant import Array
+from ortpy.errors import InvalidArgument
+
+_REQUIRED = object()
+
+
+class MissingInput(InvalidArgument, ValueError):
+    """onnxruntime raises ValueError here, and ortpy promises a Fail."""
+
+
+class Input:
+    __slots__ = ("accepted_shape", "default", "dtype", "name", "type")
+
+    def __init__(self, name: str, value_type: ValueType, default: Array | None) -> None:
+        self.name, self.type = name, value_type
+        self.default = (
+            default if default is not None or value_type.kind == "optional" else _REQUIRED
+        )
+        is_numeric = value_type.kind == "tensor" and value_type.dtype not in (0, dtypes.STRING)
+        # An array of this dtype and of the shape last accepted needs no further look.
+        self.dtype = dtypes.numpy_type(value_type.dtype) if is_numeric else None
+        self.accepted_shape: tuple[int, ...] | None = None
+
+    def convert(self, value: Any) -> Any:
+        value = convert(value, self.type, f"input '{self.name}'")
+        if self.dtype is not None:
+            self.accepted_shape = value.shape
+        return value
+
+
+def arguments_for(inputs: list[Input], feeds: Mapping[str, Any]) -> list[Any]:
+    """The program's arguments, in order."""
+    if type(feeds) is not dict:
+        if not hasattr(feeds, "keys"):
+            raise InvalidArgument(
+                f"feeds must map input names {[entry.name for entry in inputs]} to values, "
+                f"but are of type {type(feeds).__name__}"
+            )
+        feeds = dict(feeds)
+    arguments, unused = [], len(feeds)
+    for entry in inputs:
+        value = feeds.get(entry.name, _REQUIRED)
+        if value is _REQUIRED:
+            if entry.default is _REQUIRED:
+                raise _wrong_names(inputs, feeds)
+            value = entry.default
+        else:
+            unused -= 1
+            if (
+                type(value) is not np.ndarray
+                or value.dtype is not entry.dtype
+                or value.shape != entry.accepted_shape
+            ):
+                value = entry.convert(value)
+        arguments.append(value)
+    if unused:
+        raise _wrong_names(inputs, feeds)
+    return arguments
+
+
+def _wrong_names(inputs: list[Input], feeds: Mapping[str, Any]) -> InvalidArgument:
+    names = [entry.name for entry in inputs]
+    missing = [e.name for e in inputs if e.default is _REQUIRED and e.name not in feeds]
+    faults = [f"required inputs {missing} are missing from the feeds"] if missing else []
+    faults += [no_such_name("input", name, names) for name in feeds if name not in names][:3]
+    return (MissingInput if missing else InvalidArgument)("; ".join(faults))
+
+
+def no_such_name(role: str, name: object, names: Collection[str]) -> str:
+    from difflib import get_close_matches
+
+    if nearest := get_close_matches(str(name), names, 1):
+        return f"the model has no {role} {name!r} (did you mean '{nearest[0]}'?)"
+    shown = ", ".join(map(repr, list(names)[:10])) + (", ..." if len(names) > 10 else "")
+    return f"the model has no {role} {name!r} (it has {shown or 'none'})"
+
+
+def convert(value: Any, expected: ValueType, role: str) -> Any:
+    """`value` as the runtime holds that type. `role` names it in errors."""
+    if hasattr(value, "_ortpy_value"):  # an OrtValue
+        value = value._ortpy_value
+    if expected.content is None:
+        return _with_shape(as_tensor(value, expected.dtype, role), expected, role)
+    # The shapes inside containers are hints, on which nothing relies.
+    content = expected.content._replace(shape=None)
+    if expected.kind == "optional":
+        return None if value is None else convert(value, content, role)
+    if expected.kind == "map":
+        return _as_map(value, expected, role)
+    if not isinstance(value, list | tuple):
+        raise InvalidArgument(f"{role} is {expected} and takes a list, not {_kind(value)}")
+    return [convert(item, content, f"item {i} of {role}") for i, item in enumerate(value)]
+
+
+def _as_map(value: Any, expected: ValueType, role: str) -> dict[Any, Any]:
+    if isinstance(value, list | tuple) and len(value) == 1:
+        (value,) = value
+    if not isinstance(value, Mapping):
+        raise InvalidArgument(f"{role} is {expected} and takes a dict, not {_kind(value)}")
+    assert expected.content is not None
+    keys = as_tensor(list(value), expected.dtype, f"a key of {role}")
+    values = as_tensor(list(value.values()), expected.content.dtype, f"a value of {role}")
+    return dict(zip(keys.tolist(), values.tolist(), strict=True))
+
+
+def as_tensor(value: Any, dtype: int, role: str) -> Array:
+    """Arrays must have the element type already; Python values are converted without loss."""
+    is_python = isinstance(value, list | tuple | range | int | float | complex | str | bytes)
+    if not is_python and not isinstance(value, np.ndarray | np.generic):
+        value = _foreign_array(value, role)
+    if dtype == dtypes.STRING:
+        return _as_strings(value, role)
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InvalidArgument(f"{role} is not a rectangular array: {error}") from None
+    if dtype == dtypes.UNKNOWN:
+        return _as_strings(array, role) if array.dtype.kind in "OSUT" else array
+    wanted = dtypes.numpy_type(dtype)
+    if array.dtype == wanted:
+        return array
+    if is_python or isinstance(value, np.generic):
+        return without_loss(array, wanted, role)
+    if array.dtype.newbyteorder("=") == wanted:
+        return array.astype(wanted)
+    raise InvalidArgument(
+        f"{role} must be {wanted.name}, but is {array.dtype.name}: convert it with "
+        f".astype('{wanted.name}')"
+    )
+
+
+def _foreign_array(value: Any, role: str) -> Array:
+    try:
+        if hasattr(value, "detach"):  # torch refuses to export a tensor that tracks gradients
+            value = value.detach()
+        if str(getattr(value, "dtype", "")) == "torch.bfloat16":
+            return np.asarray(value.float()).astype(dtypes.numpy_type(dtypes.BFLOAT16))
+        if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+            return np.from_dlpack(value)
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError, BufferError) as error:
+        raise InvalidArgument(f"{role} cannot be read as an array: {error}") from None
+    if array.dtype == object and array.ndim == 0:
+        raise InvalidArgument(f"{role} must be an array, not {_kind(value)}")
+    return array
+
+
+def without_loss(array: Array, wanted: np.dtype[Any], role: str) -> Array:
+    if array.dtype.kind in "OSUTMm" or (array.dtype.kind == "c" and wanted.kind != "c"):
+        odd = (
+            x for x in array.ravel().tolist() if not isinstance(x, int | float) or abs(x) > 2**63
+        )
+        found = "text" if array.dtype.kind in "SUT" else repr(next(odd, array.dtype))[:40]
+        raise InvalidArgument(f"{role} must be {wanted.name}, but holds {found}")
+    with np.errstate(all="ignore"):
+        converted = array.astype(wanted)
+        if "float" in wanted.name or wanted.kind == "c":  # rounding is expected, overflow is not
+            lost = np.isfinite(array) & ~np.isfinite(converted)
+        else:
+            lost = converted != array
+    if lost.any():
+        raise InvalidArgument(f"{role} is {wanted.name}, which cannot hold {array[lost][0]}")
+    return converted
+
+
+def _as_strings(value: Any, role: str) -> Array:
+    array = np.array(value, object, order="C")
+    items = array.reshape(-1)
+    for index, item in enumerate(items.tolist()):
+        if isinstance(item, bytes):
+            items[index] = item.decode(errors="surrogateescape")
+        elif not isinstance(item, str):
+            raise InvalidArgument(f"{role} must hold strings, but holds {_kind(item)}")
+        elif type(item) is not str:
+            items[index] = str.__str__(item)
+    return array
+
+
+def _with_shape(array: Array, expected: ValueType, role: str) -> Array:
+    shape = expected.shape
+    if shape is None:
+        return array
+    if not shape and array.size == 1:  # onnxruntime lets [x] stand for a scalar
+        return array.reshape(())
+    if len(shape) != array.ndim:
+        fault = f"has rank {array.ndim}, not {len(shape)}"
+    else:
+        for axis, size in enumerate(array.shape):
+            if size != shape[axis] and isinstance(shape[axis], int):
+                fault = f"has {size} entries on axis {axis}, not {shape[axis]}"
+                break
+        else:
+            return array
+    raise InvalidArgument(
+        f"{role} {fault}: its shape is {list(array.shape)}, and the model takes {list(shape)}"
+    )
+
+
+def _kind(value: object) -> str:
+    return "None" if value is None else f"a value of type {type(value).__name__}"

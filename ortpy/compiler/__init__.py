@@ -1,0 +1,1 @@
+"""A model and options to a plan."""

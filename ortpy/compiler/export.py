@@ -1,0 +1,136 @@
+"""Saves the optimised model: the file's own nodes, less those that are dead or fold to constants.
+
+Fusions and layouts are left out. They would tie the file to one runtime, one release and one CPU.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import BinaryIO
+
+import numpy as np
+from onnx import ModelProto, TensorProto, numpy_helper
+
+from ortpy._kernels.dtypes import STRING, numpy_type
+from ortpy.compiler.graph.constant import Constant
+from ortpy.compiler.graph.load import Model, ModelFile
+from ortpy.compiler.graph.proto import Message
+from ortpy.compiler.graph.tensors import read_tensor
+from ortpy.compiler.model import fix_dimensions, read_model
+from ortpy.compiler.passes.pipeline import SIMPLIFY
+from ortpy.compiler.passes.rewrite import rewrite
+from ortpy.compiler.passes.simplify import expand
+from ortpy.errors import InvalidArgument
+from ortpy.options import SessionOptions
+from ortpy.runtime.files import replacing
+
+DATA_FILE_KEY = "session.optimized_model_external_initializers_file_name"
+MAX_INLINE_BYTES = 1_800_000_000  # protobuf refuses 2 GB
+MIN_EXTERNAL_BYTES = 1024
+DATA_ALIGNMENT = 4096
+
+
+def save_optimised(file: ModelFile, options: SessionOptions) -> None:
+    path = options.optimized_model_filepath
+    if path.endswith(".ort"):
+        raise InvalidArgument(f"cannot write '{path}': ortpy writes .onnx files, not .ort files")
+    # Through protobuf, which keeps the fields that ortpy has no use for.
+    proto = ModelProto.FromString(file.store.read(0, file.store.size))
+    fix_dimensions(proto.graph, options)
+    model = read_model(file, options)
+    constants = _prune(proto, _constants(model, fold=options.graph_optimization_level > 0))
+    stored = [(tensor, read_tensor(tensor, file.locate)) for tensor in _external_tensors(proto)]
+    stored += [(proto.graph.initializer.add(name=name), c) for name, c in constants.items()]
+
+    data_name = options._config.get(DATA_FILE_KEY, "")
+    if sum(c.size * numpy_type(c.dtype).itemsize for _, c in stored) > MAX_INLINE_BYTES:
+        data_name = data_name or f"{os.path.basename(path)}.data"
+    with replacing(path) as model_file, ExitStack() as stack:
+        data_path = os.path.join(os.path.dirname(path), data_name)
+        data_file = stack.enter_context(replacing(data_path)) if data_name else None
+        for tensor, constant in stored:
+            tensor.CopyFrom(_tensor(tensor.name, constant, data_file, data_name))
+        model_file.write(proto.SerializeToString())
+
+
+def _constants(model: Model, *, fold: bool) -> dict[str, Constant]:
+    """By name, the initializers and all that folds."""
+    graph = model.graph
+    graph.sink.set_inputs(list(model.names.values()))  # outputs are what one can follow by position
+    if fold:
+        expand.check(graph)
+        rewrite(graph, SIMPLIFY, refresh_facts=True)
+    pairs = zip(model.names, graph.outputs, strict=True)
+    return {name: value.constant for name, value in pairs if value.constant} | model.defaults
+
+
+def _prune(proto: Message, constants: dict[str, Constant]) -> dict[str, Constant]:
+    """Removes the initializers and the needless nodes; returns the constants that the rest read."""
+    graph = proto.graph
+    if proto.ir_version < 4:  # in which each initializer had to be an input too
+        proto.ir_version = 4
+        _keep_only(graph.input, [info for info in graph.input if info.name not in constants])
+    producers = {name: i for i, node in enumerate(graph.node) for name in node.output if name}
+    needed, order = {info.name for info in graph.input}, dict[int, None]()
+    stack = [(info.name, False) for info in reversed(graph.output)]
+    while stack:
+        name, inputs_done = stack.pop()
+        if inputs_done:
+            order[producers[name]] = None
+        elif name not in needed:
+            needed.add(name)
+            if name in producers and name not in constants:
+                stack.append((name, True))
+                stack += [(read, False) for read in _names_read(graph.node[producers[name]])]
+    _keep_only(graph.node, [graph.node[index] for index in order])
+    computed = {name for node in graph.node for name in node.output}
+    _keep_only(graph.value_info, [info for info in graph.value_info if info.name in computed])
+    graph.ClearField("initializer")
+    graph.ClearField("sparse_initializer")
+    return {name: c for name, c in constants.items() if name in needed and name not in computed}
+
+
+def _keep_only(field: Message, kept: list[Message]) -> None:
+    copies = [message.SerializeToString() for message in kept]
+    del field[:]
+    for copy in copies:
+        field.add().ParseFromString(copy)
+
+
+def _names_read(node: Message) -> Iterator[str]:
+    """What the node and its subgraphs read from the scope around it."""
+    yield from node.input
+    for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        own = {entry.name for entry in (*body.input, *body.initializer)}
+        own.update(name for inner in body.node for name in inner.output)
+        read = [name for inner in body.node for name in _names_read(inner)]
+        yield from (name for name in (*read, *(o.name for o in body.output)) if name not in own)
+
+
+def _external_tensors(message: Message) -> Iterator[Message]:
+    if isinstance(message, TensorProto):
+        if message.data_location == TensorProto.EXTERNAL:
+            yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            for child in [value] if hasattr(value, "ListFields") else value:
+                yield from _external_tensors(child)
+
+
+def _tensor(name: str, constant: Constant, data_file: BinaryIO | None, location: str) -> Message:
+    array = np.asarray(constant.array())
+    if constant.dtype == STRING:
+        strings = [text.encode(errors="surrogateescape") for text in array.flat]
+        return TensorProto(name=name, data_type=STRING, dims=array.shape, string_data=strings)
+    tensor: Message = numpy_helper.from_array(array, name)
+    if data_file is not None and array.nbytes >= MIN_EXTERNAL_BYTES:
+        data_file.write(bytes(-data_file.tell() % DATA_ALIGNMENT))
+        offset, length = data_file.tell(), data_file.write(tensor.raw_data)
+        tensor.ClearField("raw_data")
+        tensor.data_location = TensorProto.EXTERNAL
+        for key, value in (("location", location), ("offset", offset), ("length", length)):
+            tensor.external_data.add(key=key, value=str(value))
+    return tensor

@@ -1,0 +1,147 @@
+"""The bytes of a model and of its external data, read on demand.
+
+Files are read, never mapped: a mapped file that is replaced or cut short kills the process.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ortpy.compiler.graph.constant import Array
+from ortpy.errors import Fail, InvalidGraph, InvalidProtobuf, NoSuchFile
+
+ALIGNMENT = 64
+
+
+class Stamp(NamedTuple):
+    """Tells whether a file is still the one that was loaded."""
+
+    path: str
+    size: int
+    modified: int
+
+
+class Store:
+    name: str  # for messages
+    size: int
+
+    def read(self, offset: int, size: int) -> bytes:
+        buffer = bytearray(size)
+        self.read_into(memoryview(buffer), offset)
+        return bytes(buffer)
+
+    def read_array(self, offset: int, size: int) -> Array:
+        padded = np.empty(size + ALIGNMENT, np.uint8)
+        start = -padded.__array_interface__["data"][0] % ALIGNMENT
+        array = padded[start : start + size]
+        self.read_into(array.data, offset)
+        return array
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        raise NotImplementedError
+
+
+class MemoryStore(Store):
+    def __init__(self, data: bytes, name: str) -> None:
+        self.data, self.name, self.size = data, name, len(data)
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self.data[offset : offset + size]
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        buffer[:] = memoryview(self.data)[offset : offset + len(buffer)]
+
+
+class FileStore(Store):
+    """After `close`, each read opens the file anew, and refuses if it has changed."""
+
+    def __init__(self, path: str) -> None:
+        self.name = f"'{path}'"
+        self.descriptor: int | None
+        self.descriptor, self.stamp = _open(path)
+        self.size = self.stamp.size
+
+    def close(self) -> None:
+        if self.descriptor is not None:
+            os.close(self.descriptor)
+            self.descriptor = None
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        descriptor, stamp = self.descriptor, self.stamp
+        if descriptor is None:
+            descriptor, stamp = _open(self.stamp.path)
+        try:
+            # One call reads at most 2 GB.
+            while buffer and (count := os.preadv(descriptor, [buffer[: 1 << 30]], offset)):
+                buffer, offset = buffer[count:], offset + count
+        except OSError as error:
+            raise Fail(f"cannot read {self.name}: {error.strerror}") from None
+        finally:
+            if self.descriptor is None:
+                os.close(descriptor)
+        if buffer or stamp != self.stamp:
+            raise Fail(f"{self.name} has changed since the model was opened")
+
+
+def _open(path: str) -> tuple[int, Stamp]:
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe would block
+    except (FileNotFoundError, NotADirectoryError):
+        kind = "is a link to a file that does not exist" if os.path.islink(path) else ""
+        raise NoSuchFile(f"'{path}' {kind or 'does not exist'}") from None
+    except OSError as error:
+        raise Fail(f"cannot open '{path[:300]}': {error.strerror}") from None
+    except ValueError:
+        raise NoSuchFile(f"{path[:60]!r} is not a file's name") from None
+    status = os.fstat(descriptor)
+    if not stat.S_ISREG(status.st_mode):
+        os.close(descriptor)
+        if not stat.S_ISDIR(status.st_mode):
+            raise InvalidProtobuf(f"'{path}' is a pipe or a device, not a file")
+        models = sorted(name for name in os.listdir(path) if name.endswith(".onnx"))
+        hint = f"; it holds {', '.join(models[:5])}" if models else ""
+        raise InvalidProtobuf(f"'{path}' is a folder, not a file{hint}")
+    return descriptor, Stamp(os.path.realpath(path), status.st_size, status.st_mtime_ns)
+
+
+class ExternalData:
+    """Finds the files that tensors name. A model may read nothing outside its own folder."""
+
+    def __init__(self, folder: str, model_path: str, in_memory: Mapping[str, bytes]) -> None:
+        self.folder, self.model_path, self.in_memory = folder, model_path, in_memory
+        self.files: dict[str, FileStore] = {}
+
+    def find(self, location: str) -> Store:
+        for name in (location, os.path.normpath(location)):
+            if name in self.in_memory:
+                return MemoryStore(self.in_memory[name], f"'{location}'")
+        if location not in self.files:
+            self.files[location] = FileStore(self._checked_path(location))
+            self.files[location].close()  # some models have a file for each of thousands of tensors
+        return self.files[location]
+
+    def _checked_path(self, location: str) -> str:
+        if not location or "\0" in location:
+            raise InvalidGraph(f"{location!r} is not a file's name")
+        if os.path.isabs(location) or ".." in location.split("/"):
+            raise InvalidGraph(f"'{location}' is not a path within the model's folder")
+        path = os.path.join(self.folder, location)
+        target = os.path.realpath(path)
+        if not any(os.path.commonpath([target, root]) == root for root in self._roots()):
+            raise InvalidGraph(f"'{path}' links to '{target}', outside the model's folder")
+        return path
+
+    def _roots(self) -> list[str]:
+        """Download caches link a model and its data into one store, which counts as its folder."""
+        roots = [os.path.realpath(self.folder)]
+        if os.path.islink(self.model_path):
+            store = os.path.dirname(os.path.realpath(self.model_path))
+            parent, shard = os.path.split(store)
+            is_sharded = len(shard) == 2 and os.path.basename(parent) == "blobs"
+            roots.append(parent if is_sharded else store)
+        return roots

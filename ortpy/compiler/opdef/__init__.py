@@ -1,0 +1,1 @@
+"""The machinery with which operators are defined, apart from the operators."""

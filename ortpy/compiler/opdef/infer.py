@@ -1,0 +1,74 @@
+"""Finds a node's operator, and applies its facts rule."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ortpy import errors
+from ortpy._kernels.runtime.core import RANK_LIMIT
+from ortpy.compiler.graph.ir import ITEM_TYPES, MAX_ITEMS, Fact, Node, Symbol, Value
+from ortpy.compiler.opdef.registry import ITEM_RULES, Operator, find
+
+# What Python code raises when a malformed node breaks its assumptions.
+MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
+
+
+def operator_of(node: Node) -> Operator:
+    if (found := find(node.op, node.version)) is None:
+        raise errors.NotImplemented(f"{node}: ortpy has no operator {node.op}")
+    return found
+
+
+@contextmanager
+def blame(node: Node) -> Iterator[None]:
+    """Makes whatever goes wrong in the block an ortpy error that names the node."""
+    try:
+        yield
+    except errors.Fail as error:
+        if str(node) in str(error):
+            raise
+        raise type(error)(f"{node}: {error}") from error.__cause__
+    except MALFORMED as error:
+        raise errors.InvalidGraph(f"{node} is malformed: {error}") from error
+
+
+def infer(node: Node) -> None:
+    operator = operator_of(node)
+    if operator.is_composite:
+        return
+    try:
+        facts = operator.facts(node)
+        if isinstance(facts, Fact):
+            for value in node.outputs:
+                learn(value, facts)
+        else:
+            for value, fact in zip(node.outputs, facts, strict=False):
+                learn(value, fact)
+        output = node.outputs[0]
+        if output.dtype in ITEM_TYPES and output.rank in (0, 1) and node.op in ITEM_RULES:
+            items = ITEM_RULES[node.op](node)
+            if items is not None and len(items) <= MAX_ITEMS:
+                output.items = tuple(items)
+    except MALFORMED:
+        pass
+
+
+def learn(value: Value, fact: Fact) -> None:
+    """Facts only grow: a dimension keeps its symbol until a rule knows better."""
+    value.dtype = fact.dtype or value.dtype
+    value.container = fact.container or value.container
+    shape, old = fact.shape, value.shape
+    if shape is None or shape is old or len(shape) > RANK_LIMIT:
+        return
+    if any(isinstance(dim, int) and dim < 0 for dim in shape):
+        return
+    if old is None or len(old) != len(shape):
+        value.shape = tuple([Symbol() if dim is None else dim for dim in shape])
+    else:
+        value.shape = tuple(
+            [
+                was if dim is None or isinstance(was, int) else dim
+                for dim, was in zip(shape, old, strict=True)
+            ]
+        )

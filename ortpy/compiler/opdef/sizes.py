@@ -1,0 +1,115 @@
+"""The little arithmetic that facts rules can do on dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ortpy._kernels.runtime.core import RANK_LIMIT
+from ortpy.compiler.graph.ir import Dim, Fact, Node, Shape, Symbol, Value
+from ortpy.compiler.opdef.facts import FactsRule
+
+Dims = list[Dim | None]
+
+# What a rule raises when it meets an unknown shape, or a malformed node.
+_NOT_KNOWN = (TypeError, LookupError, ValueError, ArithmeticError)
+_LARGEST_FACTOR = 1 << 24  # beyond it, a product might wrap around to a negative number
+
+
+def shape_rule(rule: Callable[[Node], Dims | None]) -> FactsRule:
+    """For an output of the first input's type. If `rule` raises, only the type is known."""
+
+    def facts(node: Node) -> Fact:
+        try:
+            return Fact(node.inputs[0].dtype, rule(node))
+        except _NOT_KNOWN:
+            return Fact(node.inputs[0].dtype)
+
+    return facts
+
+
+def items_of(value: Value) -> Dims | None:
+    """The elements of a short integer vector, if at least their number is known."""
+    if value.items is not None:
+        return list(value.items)
+    count = product(value.shape) if value.shape is not None else None
+    return [None] * count if isinstance(count, int) and count <= 2 * RANK_LIMIT else None
+
+
+def numbers_of(value: Value) -> list[int] | None:
+    if value.items is None:
+        return value.integers()
+    numbers = [item for item in value.items if isinstance(item, int)]
+    return numbers if len(numbers) == len(value.items) else None
+
+
+def known_axes(value: Value, rank: int | None) -> list[int] | None:
+    """Counted from 0. None too for an axis that does not exist, which the kernel will report."""
+    axes = numbers_of(value)
+    if axes is None or rank is None or not all(-rank <= axis < rank for axis in axes):
+        return None
+    return [axis % rank for axis in axes]
+
+
+def total(dims: Sequence[Dim | None]) -> Dim | None:
+    numbers = sum(dim for dim in dims if isinstance(dim, int))
+    others = [dim for dim in dims if not isinstance(dim, int)]
+    return numbers if not others else others[0] if len(others) == 1 and numbers == 0 else None
+
+
+class Product(Symbol):
+    """A size that is known to be a multiple of others, so that a later division can cancel them."""
+
+    __slots__ = ("number", "symbols")
+
+    def __init__(self, number: int, symbols: list[Symbol]) -> None:
+        self.number, self.symbols = number, symbols
+
+
+def factorise(dims: Sequence[Dim]) -> tuple[int, list[Symbol]]:
+    number, symbols = 1, []
+    for dim in dims:
+        if isinstance(dim, Product):
+            number *= dim.number
+            symbols += dim.symbols
+        elif isinstance(dim, Symbol):
+            symbols.append(dim)
+        else:
+            number *= dim
+    return number, symbols
+
+
+def product(dims: Sequence[Dim | None]) -> Dim | None:
+    return 0 if 0 in dims else quotient(dims, ())
+
+
+def quotient(above: Sequence[Any], below: Sequence[Any]) -> Dim | None:
+    """One product of dimensions over another, if everything below cancels."""
+    if None in above or None in below:
+        return None
+    (numerator, symbols), (denominator, cancelled) = factorise(above), factorise(below)
+    for symbol in cancelled:
+        if symbol not in symbols:
+            return None
+        symbols.remove(symbol)
+    if denominator <= 0 or numerator % denominator:
+        return None
+    number = numerator // denominator
+    if not symbols or number == 0:
+        return number
+    if not 0 < number <= _LARGEST_FACTOR or len(symbols) > RANK_LIMIT:
+        return None
+    if number == 1 and len(symbols) == 1:
+        return symbols[0]
+    twins = (dim for dim in above if isinstance(dim, Product) and dim.symbols == symbols)
+    return next((dim for dim in twins if dim.number == number), None) or Product(number, symbols)
+
+
+def same_size(a: Dim | None, b: Dim | None) -> bool:
+    if isinstance(a, Product) and isinstance(b, Product):
+        return quotient([a], [b]) == 1
+    return a is not None and a == b
+
+
+def same_shape(a: Shape | None, b: Shape | None) -> bool:
+    return a is not None and b is not None and len(a) == len(b) and all(map(same_size, a, b))

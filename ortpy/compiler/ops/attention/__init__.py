@@ -1,0 +1,1 @@
+"""Attention, and what belongs to it in language models."""

@@ -1,0 +1,364 @@
+"""The attention operators of com.microsoft."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from ortpy import errors
+from ortpy._kernels.attention import decoding
+from ortpy._kernels.dtypes import FLOAT32, INT64
+from ortpy._kernels.runtime.core import Kernel
+from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.opdef.builder import Builder, rank_of
+from ortpy.compiler.opdef.registry import INTERNAL, MICROSOFT, composite, operator
+from ortpy.compiler.opdef.signature import Ints
+from ortpy.compiler.ops.attention.standard import (
+    MASKED,
+    WEIGHTS,
+    Mask,
+    Scoring,
+    attend,
+    join_heads,
+    length_of,
+    per_sequence,
+    positions,
+    rotate,
+    split_heads,
+    swap_heads,
+    wants,
+)
+from ortpy.compiler.ops.nn.norm import normalise_layers
+
+ROTARY_BASE = 10000.0
+MAX_ROTARY_WIDTH = 1 << 16  # a table of frequencies is made at load
+
+
+def _refuse(**features: object) -> None:
+    if used := [name for name, value in features.items() if value]:
+        raise errors.NotImplemented(f"ortpy does not support its {' or '.join(used)}")
+
+
+def _cut(g: Builder, x: Value, sizes: Sequence[int], axis: int) -> list[Value]:
+    if x.shape and isinstance(size := x.shape[axis], int) and size != sum(sizes):
+        raise errors.InvalidGraph(f"a size of {size} does not divide into {list(sizes)}")
+    return g.several("Split", len(sizes), x, list(sizes), axis=axis)
+
+
+def _padding_mask(g: Builder, mask: Value, batch: Value, total: Value, fill: float) -> Mask:
+    """From ones and zeros, or from each sequence's end, perhaps followed by each one's start."""
+    if rank_of(mask, (2, 1, 3)) == 1:
+        mask = g.Cast(mask, to=INT64)
+        twice, keys = g.Add(batch, batch), positions(g, total)
+        starts = g.Slice(g.Concat(mask, mask, axis=0), batch, twice)
+        starts = g.Where(g.Equal(g.Shape(mask), twice), starts, [0])
+        before_end = g.Less(keys, per_sequence(g, g.Slice(mask, [0], batch)))
+        return Mask(g.And(before_end, g.GreaterOrEqual(keys, per_sequence(g, starts))), fill=fill)
+    if mask.rank not in (2, 3):
+        raise errors.NotImplemented(f"the padding mask must have rank 1, 2 or 3, not {mask.rank}")
+    return Mask(g.Unsqueeze(g.Greater(mask, 0), [1, 2] if mask.rank == 2 else [1]), fill=fill)
+
+
+def _attend_with_past(
+    g: Builder,
+    source: Value,
+    heads: Sequence[Value],
+    past: Sequence[Value],
+    padding: Value | None,
+    bias: Value | None,
+    unidirectional: int,
+    scale: float | None,
+    fill: float,
+    scores_at: int | None = None,
+) -> list[Value]:
+    """Sizes are read from `source`, the keys before their heads are split: those stay views."""
+    query, key, value = heads
+    added = length_of(g, source, 2 if source.rank == 4 else 1)
+    if past:
+        key, value = g.Concat(past[0], key, axis=2), g.Concat(past[1], value, axis=2)
+    masks = []
+    if padding is not None:
+        total = g.Add(length_of(g, past[0], 2), added) if past else added
+        masks.append(_padding_mask(g, padding, length_of(g, source, 0), total, fill))
+    scoring = Scoring(
+        scale or None,
+        masks=masks if bias is None else [*masks, Mask(bias)],
+        offsets=length_of(g, past[0], 2) if past and unidirectional else None,
+        right=0 if unidirectional else -1,
+    )
+    output, *scores = attend(g, (query, key, value), scoring, scores_at)
+    return [join_heads(g, swap_heads(g, output)), key, value, *scores]
+
+
+def _fixed_tables(g: Builder, qkv: Value, past: Value | None, width: int) -> list[Value]:
+    """GPT-NeoX's cosines and sines, for the tokens that follow the past."""
+    steps = positions(g, length_of(g, qkv, 1))
+    steps = steps if past is None else g.Add(steps, length_of(g, past, 3))
+    frequencies = (ROTARY_BASE ** (-np.arange(0, width, 2) / width)).astype(np.float32)
+    angles = g.Mul(g.Cast(g.Unsqueeze(steps, [0, 2]), to=FLOAT32), frequencies)
+    return [g.Cos(angles), g.Sin(angles)]
+
+
+def attend_packed(
+    g: Builder,
+    qkv: Value,
+    sizes: Sequence[int],
+    mask_index: Value | None,
+    past: Value | None,
+    attention_bias: Value | None,
+    *,
+    num_heads: int,
+    unidirectional: int,
+    scale: float | None,
+    mask_filter_value: float,
+    rotary_width: int = 0,
+) -> list[Value]:
+    """Attention after its projection. Without `sizes`, query, key and value are equally wide."""
+    parts = _cut(g, qkv, sizes, 2) if sizes else g.several("Split", 3, qkv, axis=2, num_outputs=3)
+    heads = [split_heads(g, part, num_heads) for part in parts]
+    if rotary_width:
+        tables = _fixed_tables(g, qkv, past, rotary_width)
+        heads[:2] = [rotate(g, x, tables, 2, rotary_width, 0) for x in heads[:2]]
+    heads = [swap_heads(g, x) for x in heads]
+    halves = [] if past is None else [g.Gather(past, g.constant(i, INT64)) for i in (0, 1)]
+    output, key, value = _attend_with_past(
+        g, qkv, heads, halves, mask_index, attention_bias, unidirectional, scale, mask_filter_value
+    )
+    return [output, g.Concat(g.Unsqueeze(key, [0]), g.Unsqueeze(value, [0]), axis=0)]
+
+
+@composite(domain=MICROSOFT)
+def attention(
+    g: Builder,
+    input: Value,
+    weights: Value,
+    bias: Value | None = None,
+    mask_index: Value | None = None,
+    past: Value | None = None,
+    attention_bias: Value | None = None,
+    past_sequence_length: Value | None = None,
+    *,
+    num_heads: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = -10000.0,
+    past_present_share_buffer: int = 0,
+    qkv_hidden_sizes: Ints = (),
+    rotary_embedding_dim: int = 0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> list[Value]:
+    _refuse(past_present_share_buffer=past_present_share_buffer)
+    qkv = g.MatMul(input, weights)
+    if weights.shape and isinstance(width := weights.shape[-1], int):
+        qkv_hidden_sizes = qkv_hidden_sizes or (width // 3,) * 3
+    rotary_width = 0
+    if do_rotary:
+        if not qkv_hidden_sizes:
+            raise errors.NotImplemented("do_rotary needs weights of a known width")
+        head_size = qkv_hidden_sizes[0] // num_heads
+        rotary_width = rotary_embedding_dim or head_size
+        if rotary_width % 2 or not 0 < rotary_width <= min(head_size, MAX_ROTARY_WIDTH):
+            raise errors.InvalidGraph(
+                f"cannot rotate {rotary_width} of a head's {head_size} values"
+            )
+    return attend_packed(
+        *(g, qkv if bias is None else g.Add(qkv, bias), qkv_hidden_sizes),
+        *(mask_index, past, attention_bias),
+        num_heads=num_heads,
+        unidirectional=unidirectional,
+        scale=scale,
+        mask_filter_value=mask_filter_value,
+        rotary_width=rotary_width,
+    )
+
+
+def _unpack(g: Builder, packed: Value, count: int) -> list[Value]:
+    """[batch, sequence, heads, count, size] as that many of [batch, sequence, hidden]."""
+    return [join_heads(g, g.Gather(packed, g.constant(i, INT64), axis=3)) for i in range(count)]
+
+
+@composite(domain=MICROSOFT)
+def multi_head_attention(
+    g: Builder,
+    query: Value,
+    key: Value | None = None,
+    value: Value | None = None,
+    bias: Value | None = None,
+    key_padding_mask: Value | None = None,
+    attention_bias: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    past_sequence_length: Value | None = None,
+    cache_indirection: Value | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+    node: Node,
+) -> list[Value]:
+    _refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
+    if key is None:
+        query, key, value = _unpack(g, query, 3)
+    elif value is None:
+        key, value = _unpack(g, key, 2)
+    # Keys and values of rank 4 are a cache, which has its bias already.
+    flat = [query] if rank_of(key, (3, 4)) == 4 else [query, key, value]
+    if bias is not None:
+        bounds = accumulate([g.Shape(x, start=2) for x in flat], g.Add, initial=g.constant([0]))
+        flat = [g.Add(x, g.Slice(bias, *at)) for x, at in zip(flat, pairwise(bounds), strict=True)]
+    heads = [swap_heads(g, split_heads(g, x, num_heads)) for x in flat]
+    if key.rank == 4:
+        heads += [key, value]
+    past = [x for x in (past_key, past_value) if x is not None]
+    if len(past) == 1:
+        raise errors.InvalidGraph("past_key and past_value must be given together")
+    return _attend_with_past(
+        *(g, key, heads, past, key_padding_mask, attention_bias, unidirectional, scale),
+        mask_filter_value,
+        scores_at=MASKED if wants(node, 3) else None,
+    )
+
+
+@composite(domain=MICROSOFT)
+def rotary_embedding(
+    g: Builder,
+    input: Value,
+    position_ids: Value,
+    cos_cache: Value,
+    sin_cache: Value,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Value:
+    is_flat = rank_of(input, (3, 4)) != 4
+    if rank_of(position_ids, (2, 1, 0)) < 2:  # the position of the first token
+        steps = positions(g, length_of(g, input, 1 if is_flat else 2))
+        position_ids = g.Unsqueeze(g.Add(steps, position_ids), [0])
+    tables = [g.Gather(table, position_ids) for table in (cos_cache, sin_cache)]
+    if not is_flat:
+        return rotate(g, input, tables, 1, rotary_embedding_dim or -1, interleaved)
+    if num_heads:
+        x = split_heads(g, input, num_heads)
+    else:
+        x = g.Reshape(input, g.Concat([0, 0, -1], g.Mul(length_of(g, cos_cache, 1), 2), axis=0))
+    return join_heads(g, rotate(g, x, tables, 2, rotary_embedding_dim or -1, interleaved))
+
+
+def _cache_facts(node: Node) -> Fact:
+    new = node.inputs[0]
+    batch, _, heads, size = new.shape or [None] * 4
+    return Fact(new.dtype, [batch, heads, None, size])
+
+
+@operator(domain=INTERNAL, facts=_cache_facts, keeps_halves=True)
+def append_to_cache(new: Value, starts: Value, total: Value, past: Value | None = None) -> Kernel:
+    return decoding.AppendToCache()
+
+
+def _normalise_heads(g: Builder, x: Value, weight: Value, epsilon: float) -> Value:
+    return normalise_layers(g, "RMSNorm", (x, weight, None), -1, epsilon)[0]
+
+
+@composite(domain=MICROSOFT)
+def group_query_attention(
+    g: Builder,
+    query: Value,
+    key: Value | None = None,
+    value: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    seqlens_k: Value | None = None,
+    total_sequence_length: Value | None = None,
+    cos_cache: Value | None = None,
+    sin_cache: Value | None = None,
+    position_ids: Value | None = None,
+    attention_bias: Value | None = None,
+    head_sink: Value | None = None,
+    k_scale: Value | None = None,
+    v_scale: Value | None = None,
+    q_norm_weight: Value | None = None,
+    k_norm_weight: Value | None = None,
+    query_seqlens: Value | None = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    causal: int = 1,
+    do_rotary: int = 0,
+    k_norm_epsilon: float | None = None,
+    k_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+    local_window_size: int = -1,
+    q_norm_epsilon: float | None = None,
+    qk_norm_epsilon: float = 1e-6,
+    qk_output: int = 0,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    sliding_window_cache: int = 0,
+    smooth_softmax: int = 0,
+    softcap: float = 0.0,
+    v_quant_type: str = "NONE",
+    node: Node,
+) -> list[Value]:
+    _refuse(
+        k_quant_type=k_quant_type != "NONE",
+        v_quant_type=v_quant_type != "NONE",
+        sliding_window_cache=sliding_window_cache,
+    )
+    if (q_norm_weight is None) != (k_norm_weight is None):
+        raise errors.InvalidGraph("q_norm_weight and k_norm_weight must be given together")
+    if seqlens_k is None or total_sequence_length is None:
+        raise errors.InvalidGraph("seqlens_k and total_sequence_length are required")
+    added = length_of(g, query, 1)
+    appended = added if key is None else length_of(g, key, 1)  # none, if layers share a cache
+    if key is None or value is None:
+        heads = [num_heads, kv_num_heads, kv_num_heads]
+        query, key, value = _cut(g, split_heads(g, query, sum(heads)), heads, 2)
+    else:
+        query = split_heads(g, query, num_heads)
+        key, value = (split_heads(g, x, kv_num_heads) for x in (key, value))
+    if q_norm_weight is not None and k_norm_weight is not None:
+        query = _normalise_heads(g, query, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
+        key = _normalise_heads(g, key, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
+
+    lengths = g.Add(g.Cast(per_sequence(g, seqlens_k), to=INT64), 1)
+    counts = [added, appended]
+    if query_seqlens is not None:
+        counts = [g.Cast(per_sequence(g, query_seqlens), to=INT64)] * 2
+    # A padded prompt is longer than its sequence.
+    offsets, starts = (g.Max(g.Sub(lengths, count), 0) for count in counts)
+    if do_rotary:
+        if cos_cache is None or sin_cache is None:
+            raise errors.InvalidGraph("do_rotary needs cos_cache and sin_cache")
+        if position_ids is None:
+            position_ids = g.Add(g.Reshape(offsets, [-1, 1]), positions(g, added))
+        tables = [g.Gather(table, position_ids) for table in (cos_cache, sin_cache)]
+        query, key = (rotate(g, x, tables, 2, -1, rotary_interleaved) for x in (query, key))
+    key, value = (
+        g.op(f"{INTERNAL}.AppendToCache", new, starts, total_sequence_length, past)
+        for new, past in ((key, past_key), (value, past_value))
+    )
+
+    sinks = g.constant(0, query.dtype) if smooth_softmax == 1 else None
+    scoring = Scoring(
+        scale or None,
+        softcap,
+        masks=[] if attention_bias is None else [Mask(attention_bias)],
+        short_masks=True,
+        offsets=offsets,
+        left=local_window_size - 1 if local_window_size > 0 else -1,
+        right=0 if causal else -1,
+        lengths=lengths,
+        sinks=sinks if head_sink is None else g.Reshape(head_sink, [-1, 1, 1]),
+    )
+    scores_at = {1: MASKED, 2: WEIGHTS}.get(qk_output) if wants(node, 3) else None
+    output, *scores = attend(g, (swap_heads(g, query), key, value), scoring, scores_at)
+    if scores_at == MASKED:  # hidden scores are given as zeros
+        scores = [g.Where(g.Equal(x, -math.inf), g.constant(0, x.dtype), x) for x in scores]
+    return [join_heads(g, swap_heads(g, output)), key, value, *scores]

@@ -1,0 +1,1 @@
+"""Trees, linear models and preprocessing: the domain ai.onnx.ml."""

@@ -1,0 +1,265 @@
+"""The preprocessing operators of ai.onnx.ml, and those that read or write maps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ortpy._kernels.classical import features as classical
+from ortpy._kernels.dtypes import FLOAT32, FLOATS, INT64, STRING, numpy_type
+from ortpy._kernels.runtime.core import Kernel
+from ortpy._kernels.runtime.program import NumpyKernel
+from ortpy.compiler.graph.constant import Array, Constant
+from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.opdef.builder import Builder
+from ortpy.compiler.opdef.registry import INTERNAL, ML, composite, operator
+from ortpy.compiler.opdef.signature import Floats, Ints, Strings
+from ortpy.compiler.ops.classical.scores import as_float, class_labels
+from ortpy.errors import InvalidArgument, InvalidGraph
+
+NORMS = {"MAX": "ReduceMax", "L1": "ReduceL1", "L2": "ReduceL2"}
+MAP_CASTS = {"TO_FLOAT": FLOAT32, "TO_INT64": INT64, "TO_STRING": STRING}
+
+
+@composite(domain=ML)
+def scaler(g: Builder, x: Value, *, offset: Floats = (), scale: Floats = ()) -> Value:
+    x = x if x.dtype in FLOATS else as_float(g, x)
+    dtype = numpy_type(x.dtype)
+    centred = g.Sub(x, np.array(offset or (0,), dtype))
+    return as_float(g, g.Mul(centred, np.array(scale or (1,), dtype)))
+
+
+@composite(domain=ML)
+def normalizer(g: Builder, x: Value, *, norm: str = "MAX") -> Value:
+    if norm not in NORMS:
+        raise InvalidGraph(f"norm is {norm!r}, not one of {', '.join(NORMS)}")
+    x = as_float(g, x)
+    size = g.op(NORMS[norm], x, [-1])
+    return g.Div(x, g.Where(g.Equal(size, 0.0), np.float32(1), size))
+
+
+@composite(domain=ML)
+def binarizer(g: Builder, x: Value, *, threshold: float = 0.0) -> Value:
+    above = g.Greater(x if x.dtype in FLOATS else as_float(g, x), threshold)
+    return g.Cast(above, to=x.dtype)
+
+
+@composite(domain=ML)
+def imputer(
+    g: Builder,
+    x: Value,
+    *,
+    imputed_value_floats: Floats = (),
+    imputed_value_int64s: Ints = (),
+    replaced_value_float: float = 0.0,
+    replaced_value_int64: int = 0,
+) -> Value:
+    if not (imputed := imputed_value_floats or imputed_value_int64s):
+        raise InvalidGraph("there are no imputed values")
+    replaced = replaced_value_float if imputed_value_floats else replaced_value_int64
+    missing = g.IsNaN(x) if math.isnan(replaced) else g.Equal(x, replaced)
+    return g.Where(missing, np.array(imputed).astype(numpy_type(x.dtype)), x)
+
+
+@composite(domain=ML)
+def array_feature_extractor(g: Builder, x: Value, y: Value) -> Value:
+    picked = g.Gather(x, g.Reshape(y, [-1]), axis=-1)
+    if x.rank is None:  # a vector becomes one row, and other ranks stay
+        return g.Expand(picked, [1, 1])
+    return g.Unsqueeze(picked, [0]) if x.rank == 1 else picked
+
+
+@composite(domain=ML)
+def feature_vectorizer(g: Builder, *inputs: Value, inputdimensions: Ints = ()) -> Value:
+    def fitted(x: Value, width: int) -> Value:
+        rows = as_float(g, x if x.rank == 2 else g.Flatten(g.Expand(x, [1, 1])))
+        if rows.shape and rows.shape[1] == width:
+            return rows
+        return g.Slice(g.Pad(rows, [0, 0, 0, width]), [0], [width], [1])
+
+    if len(inputs) != len(inputdimensions) or min(inputdimensions, default=-1) < 0:
+        raise InvalidGraph(f"inputdimensions must give a width to each of {len(inputs)} inputs")
+    return g.Concat(*map(fitted, inputs, inputdimensions), axis=1)
+
+
+def _looked_up(node: Node) -> Fact:
+    return Fact(node.attrs["values"].dtype, node.inputs[0].shape)
+
+
+@operator(domain=INTERNAL, facts=_looked_up)
+def map_keys(x: Value, *, keys: Constant, values: Constant) -> Kernel:
+    """`values` has one more entry than `keys`: the default. Of equal keys, the last counts."""
+    answers, absent = values.array(), keys.size
+    if values.size != absent + 1:
+        raise InvalidGraph(f"there are {absent} keys, but {values.size - 1} values")
+    if x.dtype and (x.dtype == STRING) != (keys.dtype == STRING):
+        raise InvalidGraph("the keys and the input must both be strings, or both be numbers")
+    if keys.dtype == STRING or not absent:
+        positions = {key: position for position, key in enumerate(keys.array().tolist())}
+
+        def look_up_strings(x: Array) -> Array:
+            found = [positions.get(key, absent) for key in x.ravel().tolist()]
+            return np.asarray(answers[found]).reshape(x.shape)
+
+        return NumpyKernel(look_up_strings)
+
+    order = np.argsort(keys.array(), kind="stable")
+    ordered = keys.array()[order]
+
+    def look_up_numbers(x: Array) -> Array:
+        flat = x.ravel()
+        at = np.searchsorted(ordered, flat, "right") - 1
+        found = (ordered[at] == flat) | (np.isnan(ordered[at]) & np.isnan(flat))
+        return np.asarray(answers[np.where(found, order[at], absent)]).reshape(x.shape)
+
+    return NumpyKernel(look_up_numbers)
+
+
+def _look_up(g: Builder, x: Value, keys: Array, values: Array, default: object) -> Value:
+    values = np.append(values, np.array([default], values.dtype))
+    return g.op("ortpy.MapKeys", x, keys=Constant.of(keys), values=Constant.of(values))
+
+
+def _one_of(strings: Strings, integers: Ints, floats: Floats, tensor: Constant | None) -> Array:
+    if tensor is not None:
+        return tensor.array().ravel()
+    return np.array(floats, np.float32) if floats else class_labels(integers, strings)
+
+
+@composite(domain=ML, since=2)
+def label_encoder(
+    g: Builder,
+    x: Value,
+    *,
+    keys_strings: Strings = (),
+    keys_int64s: Ints = (),
+    keys_floats: Floats = (),
+    keys_tensor: Constant | None = None,
+    values_strings: Strings = (),
+    values_int64s: Ints = (),
+    values_floats: Floats = (),
+    values_tensor: Constant | None = None,
+    default_string: str = "_Unused",
+    default_int64: int = -1,
+    default_float: float = -0.0,
+    default_tensor: Constant | None = None,
+) -> Value:
+    keys = _one_of(keys_strings, keys_int64s, keys_floats, keys_tensor)
+    values = _one_of(values_strings, values_int64s, values_floats, values_tensor)
+    default = {"O": default_string, "f": default_float}.get(values.dtype.kind, default_int64)
+    if default_tensor is not None:
+        default = default_tensor.array().item()
+    return _look_up(g, x, keys, values, default)
+
+
+@composite(domain=ML)
+def category_mapper(
+    g: Builder,
+    x: Value,
+    *,
+    cats_strings: Strings = (),
+    cats_int64s: Ints = (),
+    default_string: str = "_Unused",
+    default_int64: int = -1,
+) -> Value:
+    names, numbers = np.array(cats_strings, object), np.array(cats_int64s, np.int64)
+    if x.dtype == STRING:
+        return _look_up(g, x, names, numbers, default_int64)
+    return _look_up(g, x, numbers, names, default_string)
+
+
+@composite("LabelEncoder", domain=ML, until=1)
+def label_encoder_by_position(
+    g: Builder,
+    x: Value,
+    *,
+    classes_strings: Strings = (),
+    default_string: str = "_Unused",
+    default_int64: int = -1,
+) -> Value:
+    return g.op(
+        f"{ML}.CategoryMapper",
+        x,
+        cats_strings=classes_strings,
+        cats_int64s=tuple(range(len(classes_strings))),
+        default_string=default_string,
+        default_int64=default_int64,
+    )
+
+
+def _one_hot(node: Node) -> Fact:
+    shape, width = (
+        node.inputs[0].shape,
+        len(node.attrs["cats_strings"] or node.attrs["cats_int64s"]),
+    )
+    return Fact(FLOAT32, None if shape is None else [*shape, width])
+
+
+@operator(domain=ML, facts=_one_hot)
+def one_hot_encoder(
+    x: Value, *, cats_strings: Strings = (), cats_int64s: Ints = (), zeros: int = 1
+) -> Kernel:
+    categories = class_labels(cats_int64s, cats_strings).tolist()
+    columns = {category: column for column, category in enumerate(categories)}
+
+    def encode(x: Array) -> Array:
+        items = (np.trunc(x) if x.dtype.kind == "f" else x).ravel().tolist()
+        found = np.array([columns.get(item, -1) for item in items], np.int64)
+        if not zeros and (found < 0).any():
+            raise InvalidArgument(f"{items[found.argmin()]!r} is not a known category")
+        y = np.zeros((x.size, len(categories)), np.float32)
+        y[np.arange(x.size), found] = found >= 0
+        return y.reshape(*x.shape, len(categories))
+
+    return NumpyKernel(encode)
+
+
+@operator(domain=ML, facts=lambda node: Fact(FLOAT32, container=True))
+def zip_map(
+    x: Value, *, classlabels_int64s: Ints = (), classlabels_strings: Strings = ()
+) -> Kernel:
+    return classical.ZipMap(class_labels(classlabels_int64s, classlabels_strings).tolist())
+
+
+def _row(given: object, keys: Sequence[Any] | None, dtype: int) -> Array:
+    """The values of a map at `keys`, or at its own keys in order."""
+    if not isinstance(given, dict):
+        raise InvalidArgument("the input must be a map")
+    keys = sorted(given) if keys is None else keys
+    return np.array([[given.get(key, "" if dtype == STRING else 0) for key in keys]], object)
+
+
+def _vectorised(node: Node) -> Fact:
+    width = len(node.attrs["string_vocabulary"] or node.attrs["int64_vocabulary"])
+    return Fact(node.inputs[0].dtype, [1, width])
+
+
+@operator(domain=ML, facts=_vectorised)
+def dict_vectorizer(
+    x: Value, *, string_vocabulary: Strings = (), int64_vocabulary: Ints = ()
+) -> Kernel:
+    vocabulary, dtype = string_vocabulary or int64_vocabulary, x.dtype
+    return NumpyKernel(lambda x: _row(x, vocabulary, dtype).astype(numpy_type(dtype)))
+
+
+@operator(domain=ML, facts=lambda node: Fact(MAP_CASTS[node.attrs["cast_to"]], [1, None]))
+def cast_map(
+    x: Value, *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1
+) -> Kernel:
+    if cast_to not in MAP_CASTS or map_form not in ("DENSE", "SPARSE") or max_map >> 31:
+        raise InvalidGraph(f"cannot cast a map {cast_to} in the form {map_form} of {max_map}")
+    dtype, keys = MAP_CASTS[cast_to], range(max_map) if map_form == "SPARSE" else None
+
+    def cast(x: object) -> Array:
+        row = _row(x, keys, dtype)
+        if dtype == STRING:
+            return np.array([[v if isinstance(v, str) else f"{v:f}" for v in row[0]]], object)
+        try:
+            return row.astype(numpy_type(dtype))
+        except (ValueError, OverflowError) as error:
+            raise InvalidArgument(f"the map holds a value that cannot be cast: {error}") from None
+
+    return NumpyKernel(cast)

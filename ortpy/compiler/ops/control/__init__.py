@@ -1,0 +1,1 @@
+"""Control flow, sequences, and operators that are defined by functions."""

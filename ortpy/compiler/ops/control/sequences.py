@@ -1,0 +1,180 @@
+"""Sequences, which run as Python lists, and optionals, which are their element or None."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ortpy._kernels.dtypes import BOOL, FLOAT32, INT64, UNKNOWN
+from ortpy._kernels.runtime.control import Driver, Invoker
+from ortpy._kernels.runtime.core import Kernel
+from ortpy._kernels.runtime.program import NumpyKernel
+from ortpy._kernels.tensor import views
+from ortpy.compiler.graph.constant import Array
+from ortpy.compiler.graph.ir import Fact, Graph, Node, Value
+from ortpy.compiler.opdef.bodies import check_body, own_inputs
+from ortpy.compiler.opdef.infer import learn
+from ortpy.compiler.opdef.registry import operator
+from ortpy.errors import InvalidArgument, InvalidGraph
+
+
+def _container(node: Node) -> Fact:
+    return Fact(node.inputs[0].dtype, container=True)
+
+
+def _listed(sequence: object) -> list[Array]:
+    if not isinstance(sequence, list):
+        raise InvalidArgument("input_sequence must be a sequence")
+    return sequence
+
+
+def _alike(tensors: list[Array]) -> list[Array]:
+    if not all(isinstance(tensor, np.ndarray) for tensor in tensors):
+        raise InvalidArgument("a sequence can hold only tensors")
+    if len(types := {tensor.dtype.name for tensor in tensors}) > 1:
+        raise InvalidArgument(f"a sequence cannot mix {' and '.join(sorted(types))}")
+    return tensors
+
+
+def _index(position: Array, sequence: list[Array], *, past_end: bool = False) -> int:
+    if position.size != 1 or position.dtype.kind != "i":
+        raise InvalidArgument("position must be one integer")
+    index, length = int(position.item()), len(_listed(sequence))
+    if not -length <= index < length + past_end:
+        raise InvalidArgument(f"position is {index}, but the sequence has {length} tensors")
+    return index + length if index < 0 else index
+
+
+def _empty_facts(node: Node) -> Fact:
+    return Fact(node.attrs["dtype"] or FLOAT32, container=True)
+
+
+@operator(since=11, facts=_empty_facts)
+def sequence_empty(*, dtype: int | None = None) -> Kernel:
+    return NumpyKernel(list)
+
+
+@operator(since=11, facts=_container, keeps_halves=True)
+def sequence_construct(first: Value, *others: Value) -> Kernel:
+    return NumpyKernel(lambda *tensors: _alike(list(tensors)))
+
+
+def _insert_facts(node: Node) -> Fact:
+    return Fact(node.inputs[1].dtype or node.inputs[0].dtype, container=True)
+
+
+@operator(since=11, facts=_insert_facts, keeps_halves=True)
+def sequence_insert(input_sequence: Value, tensor: Value, position: Value | None = None) -> Kernel:
+    def insert(sequence: list[Array], tensor: Array, position: Array | None = None) -> list[Array]:
+        longer = _listed(sequence).copy()
+        _alike([*sequence[:1], tensor])
+        at = len(sequence) if position is None else _index(position, sequence, past_end=True)
+        longer.insert(at, tensor)
+        return longer
+
+    return NumpyKernel(insert)
+
+
+@operator(since=11, facts=_container, keeps_halves=True)
+def sequence_erase(input_sequence: Value, position: Value | None = None) -> Kernel:
+    def erase(sequence: list[Array], position: Array | None = None) -> list[Array]:
+        at = _index(np.array(-1) if position is None else position, sequence)
+        return sequence[:at] + sequence[at + 1 :]
+
+    return NumpyKernel(erase)
+
+
+@operator(since=11, keeps_halves=True)
+def sequence_at(input_sequence: Value, position: Value) -> Kernel:
+    return NumpyKernel(lambda sequence, position: sequence[_index(position, sequence)])
+
+
+@operator(since=11, facts=lambda node: Fact(INT64, ()), keeps_halves=True)
+def sequence_length(input_sequence: Value) -> Kernel:
+    return NumpyKernel(lambda sequence: np.array(len(_listed(sequence)), np.int64))
+
+
+@operator(since=11, facts=_container, keeps_halves=True)
+def split_to_sequence(
+    input: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1
+) -> Kernel:
+    def cut(x: Array, split: Array | None = None) -> list[Array]:
+        if not -x.ndim <= axis < x.ndim:
+            raise InvalidArgument(f"axis {axis} does not exist at rank {x.ndim}")
+        length, before = x.shape[axis], (slice(None),) * (axis % x.ndim)
+        if split is None and not keepdims:
+            return [np.asarray(x.take(index, axis), x.dtype) for index in range(length)]
+        return [x[(*before, slice(*part))] for part in _parts(length, split)]
+
+    return NumpyKernel(cut)
+
+
+def _parts(length: int, split: Array | None) -> list[tuple[int, int]]:
+    """Where each part of a SplitToSequence starts and ends."""
+    sizes: Any = 1 if split is None else split.tolist()
+    if isinstance(sizes, int) and sizes > 0:
+        return [(start, min(start + sizes, length)) for start in range(0, length, sizes)]
+    if np.ndim(sizes) != 1 or min(sizes, default=0) < 0 or sum(sizes) != length:
+        raise InvalidArgument(f"an axis of {length} cannot be split into parts of {sizes}")
+    return [(end - size, end) for size, end in zip(sizes, np.cumsum(sizes).tolist(), strict=True)]
+
+
+@operator(since=11, keeps_halves=True)
+def concat_from_sequence(input_sequence: Value, *, axis: int, new_axis: int = 0) -> Kernel:
+    join: Any = np.stack if new_axis else np.concatenate
+    return NumpyKernel(lambda sequence: join(_alike(_listed(sequence)), axis))
+
+
+def _map_body_facts(node: Node) -> None:
+    body, inputs = node.attrs["body"], own_inputs(node)
+    check_body(node, body, len(inputs), len(node.outputs))
+    for inner, outer in zip(body.inputs, inputs, strict=False):
+        learn(inner, Fact(outer.dtype, None if outer.container else outer.shape))
+
+
+def _map_facts(node: Node) -> list[Fact]:
+    return [Fact(value.dtype, container=True) for value in node.attrs["body"].outputs]
+
+
+@operator(since=17, facts=_map_facts, body_facts=_map_body_facts, keeps_halves=True)
+def sequence_map(input_sequence: Value, *additional_inputs: Value, body: Graph) -> Kernel:
+    program, count = body.program, 1 + len(additional_inputs)
+
+    def map_over(invoke: Invoker, *operands: Any) -> list[list[Array]]:
+        inputs, captured = operands[:count], operands[count:]
+        length = len(_listed(inputs[0]))
+        columns = [x if isinstance(x, list) else [x] * length for x in inputs]
+        if len(lengths := {len(column) for column in columns}) > 1:
+            raise InvalidArgument(f"the sequences have different lengths: {sorted(lengths)}")
+        rows = [invoke(program, [*row, *captured]) for row in zip(*columns, strict=True)]
+        return [[row[index] for row in rows] for index in range(program.output_count)]
+
+    return Driver(map_over)
+
+
+def _optional_facts(node: Node) -> Fact:
+    described = node.input(0) or node.attrs["type"]
+    return Fact(described.dtype if described else UNKNOWN, container=True)
+
+
+@operator(since=15, facts=_optional_facts, keeps_halves=True)
+def optional(input: Value | None = None, *, type: Value | None = None) -> Kernel:
+    if input is None and type is None:
+        raise InvalidGraph("it needs an input or the attribute 'type'")
+    return views.Identity() if input else NumpyKernel(lambda: None)
+
+
+@operator(since=15, facts=lambda node: Fact(BOOL, ()), keeps_halves=True)
+def optional_has_element(input: Value | None = None) -> Kernel:
+    return NumpyKernel(lambda element=None: np.array(element is not None))
+
+
+@operator(since=15, keeps_halves=True)
+def optional_get_element(input: Value) -> Kernel:
+    def unwrap(element: Any) -> Any:
+        if element is None:
+            raise InvalidArgument("the optional is empty")
+        return element
+
+    return NumpyKernel(unwrap)

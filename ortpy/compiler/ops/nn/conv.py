@@ -1,0 +1,211 @@
+"""Convolution and transposed convolution."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ortpy._kernels.conv.conv_transpose import ConvTranspose
+from ortpy._kernels.conv.convolution import Conv
+from ortpy._kernels.conv.depthwise import LARGEST_GROUP, MAX_OUTER_TAPS, Depthwise
+from ortpy._kernels.conv.window import Window
+from ortpy._kernels.dtypes import FLOAT32, UNKNOWN
+from ortpy._kernels.runtime.core import Kernel
+from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.opdef.builder import Builder
+from ortpy.compiler.opdef.registry import INTERNAL, MICROSOFT, Step, composite, operator
+from ortpy.compiler.opdef.signature import Floats, Ints
+from ortpy.compiler.opdef.sizes import product
+from ortpy.compiler.ops.nn.window import (
+    channels_first,
+    channels_last,
+    output_shape,
+    spatial_rank_of,
+)
+from ortpy.errors import InvalidGraph
+
+MAX_FILTER_GROWTH = 64
+WINDOW_ATTRIBUTES = ("strides", "dilations", "pads", "auto_pad", "output_padding", "output_shape")
+
+
+def window_of(node: Node) -> Window:
+    """Of a channels-last node. Its kernel shape is right only if the weights' is static."""
+    settings = {name: node.attrs[name] for name in WINDOW_ATTRIBUTES if name in node.attrs}
+    transposed = "output_padding" in node.attrs
+    return Window(node.attrs["rank"], _taps(node.inputs[1]), transposed=transposed, **settings)
+
+
+def _taps(weights: Value) -> Any:
+    taps = weights.shape[2:] if weights.shape else ()
+    return taps if all(isinstance(size, int) for size in taps) else ()
+
+
+def conv_facts(node: Node) -> Fact:
+    x, weights = node.inputs[:2]
+    if not _taps(weights):
+        return Fact(x.dtype, [None] * (node.attrs["rank"] + 2))
+    channels = weights.shape[0]
+    if "output_padding" in node.attrs:
+        channels = product([weights.shape[1], node.attrs["group"]])
+    *sizes, _ = output_shape(window_of(node), x)
+    return Fact(x.dtype, [*sizes, channels])
+
+
+def _wrapped(g: Builder, op: str, x: Value, w: Value, b: Value | None, **attrs: Any) -> Value:
+    attrs = {name: value for name, value in attrs.items() if value is not None}
+    kernel_shape = attrs.pop("kernel_shape", ())
+    if kernel_shape and _taps(w) and kernel_shape != _taps(w):
+        raise InvalidGraph(f"kernel_shape is {list(kernel_shape)}, but the weights are {w.shape}")
+    rank = spatial_rank_of(w, x, kernel_shape=kernel_shape, **attrs)
+    if rank < 1:
+        raise InvalidGraph("the input and the weights need a rank of at least 3")
+    y = g.op(op, channels_last(g, x, rank), w, b, rank=rank, **attrs)
+    return channels_first(g, y, rank)
+
+
+@composite()
+def conv(
+    g: Builder,
+    x: Value,
+    w: Value,
+    b: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints | None = None,
+    group: int = 1,
+    kernel_shape: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Value:
+    return _wrapped(
+        g, "ortpy.Conv", x, w, b, auto_pad=auto_pad, dilations=dilations, group=group,
+        kernel_shape=kernel_shape, pads=pads, strides=strides,
+    )  # fmt: skip
+
+
+@composite()
+def conv_transpose(
+    g: Builder,
+    x: Value,
+    w: Value,
+    b: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints | None = None,
+    group: int = 1,
+    kernel_shape: Ints | None = None,
+    output_padding: Ints | None = None,
+    output_shape: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Value:
+    return _wrapped(
+        g, "ortpy.ConvTranspose", x, w, b, auto_pad=auto_pad, dilations=dilations, group=group,
+        kernel_shape=kernel_shape, output_padding=output_padding, output_shape=output_shape,
+        pads=pads, strides=strides,
+    )  # fmt: skip
+
+
+@composite(domain=MICROSOFT)
+def fused_conv(
+    g: Builder,
+    x: Value,
+    w: Value,
+    b: Value | None = None,
+    z: Value | None = None,
+    *,
+    activation: str = "",
+    activation_params: Floats = (),
+    **attrs: Any,
+) -> Value:
+    y = g.Conv(x, w, b, **attrs)
+    y = y if z is None else g.Add(y, z)
+    if activation == "Clip":
+        return g.Clip(y, *activation_params)
+    settings = dict(zip(("alpha", "beta"), activation_params, strict=False))
+    return g.op(activation, y, **settings) if activation else y
+
+
+def is_depthwise(weights: Value, group: int, largest: int = 1) -> bool:
+    """Whether no group has more than `largest` input or output channels."""
+    taps = _taps(weights)
+    if not taps or weights.shape is None or math.prod(taps[:-1]) > MAX_OUTER_TAPS:
+        return False
+    outputs, inputs = weights.shape[:2]
+    if group < 1 or not isinstance(outputs, int) or not isinstance(inputs, int):
+        return False
+    return 0 < inputs <= largest and group <= outputs <= largest * group
+
+
+@operator("Conv", domain=INTERNAL, facts=conv_facts, takes_epilogue=True)
+def conv_channels_last(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    rank: int,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    pads: Ints = (),
+    strides: Ints = (),
+    winograd: int = 0,
+    input_slope: float = 1.0,
+    paired: int = 0,
+    node: Node,
+) -> Kernel | Step:
+    """Weights keep ONNX's layout. An `input_slope` applies a leaky ReLU to the input.
+
+    If `paired`, the input channels of x and the weights are pairs of bfloat16.
+    """
+    if group == 1:
+        # With a stride, one channel would take up a whole vector there too.
+        is_narrow = is_depthwise(weights, 1) and strides[-1:] in ((), (1,))
+    else:
+        is_narrow = is_depthwise(weights, group, LARGEST_GROUP)
+    if is_narrow and input_slope == 1 and not paired:
+        return _filter_step(node, Depthwise)
+    return _filter_step(node, Conv, winograd=bool(winograd), input_slope=input_slope, paired=paired)
+
+
+@operator("ConvTranspose", domain=INTERNAL, facts=conv_facts, takes_epilogue=True)
+def conv_transpose_channels_last(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    rank: int,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+    node: Node,
+) -> Kernel | Step:
+    if group > 1 and is_depthwise(weights, group) and dilations[-1:] in ((), (1,)):
+        return _filter_step(node, Depthwise)
+    return _filter_step(node, None if _is_mostly_gaps(node) else ConvTranspose)
+
+
+def _is_mostly_gaps(node: Node) -> bool:
+    """ConvTranspose fills in the gaps that a wide stride or dilation leaves between the taps."""
+    window_of(node)  # validates the attributes
+    rank, growth = node.attrs["rank"], 1.0
+    given = _taps(node.inputs[1]), node.attrs["strides"], node.attrs["dilations"]
+    for taps, stride, dilation in zip(*(values or [1] * rank for values in given), strict=True):
+        growth *= ((taps - 1) * dilation // stride + 1) * stride / taps
+    return bool(_taps(node.inputs[1])) and growth > MAX_FILTER_GROWTH
+
+
+def _filter_step(node: Node, kernel: Any, **settings: Any) -> Kernel | Step:
+    x, weights, bias = node.inputs[0], node.inputs[1], node.input(2)
+    window, group = window_of(node), node.attrs["group"]
+    if kernel is None or x.dtype not in (FLOAT32, UNKNOWN):
+        from ortpy.compiler.ops.nn.plain_conv import plain_conv
+
+        return plain_conv(window, group)
+    if weights.constant is None or weights.dtype != FLOAT32:
+        return Step(kernel(window, group, **settings), [x, bias, weights])
+    return Step(kernel(window, group, weights.constant.array(), **settings), [x, bias])

@@ -1,0 +1,161 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ortpy._kernels.dtypes import FLOAT32, FLOAT64, INTEGERS, UNKNOWN
+from ortpy._kernels.gemm import matmul as kernels
+from ortpy._kernels.gemm.float_gemm import Weights
+from ortpy._kernels.runtime.core import Kernel
+from ortpy._kernels.runtime.program import NumpyKernel
+from ortpy.compiler.graph.constant import Array
+from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.opdef.builder import Builder, rank_of
+from ortpy.compiler.opdef.facts import broadcast_shapes
+from ortpy.compiler.opdef.registry import INTERNAL, MICROSOFT, Step, composite, operator
+from ortpy.errors import InvalidGraph
+
+
+def product_facts(node: Node) -> Fact:
+    a, b = node.inputs[0].shape, node.inputs[1].shape
+    if not a or not b:
+        return Fact(node.inputs[0].dtype)
+    columns = b[-2:-1] if node.attrs.get("transposes_b") else b[-1:]
+    batches = broadcast_shapes(a[:-2], b[:-2]) or []
+    return Fact(node.inputs[0].dtype, [*batches, *a[-2:-1], *(columns if len(b) > 1 else ())])
+
+
+def is_weight_matrix(value: Value) -> bool:
+    return value.constant is not None and value.dtype == FLOAT32 and value.rank == 2
+
+
+@operator(facts=product_facts)
+def mat_mul(a: Value, b: Value) -> Kernel | Step:
+    if a.dtype not in (FLOAT32, UNKNOWN):
+        return NumpyKernel(_exact_product)
+    return linear(a, b) if is_weight_matrix(b) else kernels.MatMul()
+
+
+def _exact_product(a: Array, b: Array) -> Any:
+    if a.dtype != b.dtype:
+        raise TypeError("the operands must have the same type")
+    return np.matmul(a, b)
+
+
+@operator(domain=INTERNAL, facts=product_facts)
+def mat_mul_transposed(a: Value, b: Value, *, transposes_b: int = 1) -> Kernel:
+    return kernels.MatMul(transposes_b=bool(transposes_b))
+
+
+@operator(domain=INTERNAL, facts=product_facts, takes_epilogue=True)
+def linear(a: Value, weights: Value, bias: Value | None = None, *, paired: int = 0) -> Step:
+    """A product with a constant float32 matrix. If `paired`, both hold pairs of bfloat16."""
+    constant = weights.constant
+    assert constant is not None
+    packed = constant.shared("matrix", lambda: Weights(constant.array(), paired=bool(paired)))
+    return Step(kernels.Linear(packed), [a] if bias is None else [a, bias])
+
+
+def joined_facts(node: Node) -> Fact:
+    weights, _, first = node.inputs[:3]
+    return Fact(FLOAT32, first.shape and [*first.shape[:-1], weights.shape[1]])
+
+
+@operator(domain=INTERNAL, facts=joined_facts, takes_epilogue=True)
+def joined_linear(weights: Value, bias: Value, *parts: Value, piece: int) -> Step:
+    """Linear over the parts side by side, whose widths are multiples of `piece`."""
+    assert weights.constant is not None
+    return Step(kernels.JoinedLinear(Weights(weights.constant.array()), piece), [bias, *parts])
+
+
+def paired_facts(node: Node) -> Fact:
+    shape = node.inputs[0].shape
+    return Fact(
+        FLOAT32, shape and [*shape[:-1], shape[-1] // 2 if isinstance(shape[-1], int) else None]
+    )
+
+
+@operator(domain=INTERNAL, facts=paired_facts)
+def pair_up(x: Value) -> Kernel:
+    """Rounds to bfloat16, and passes each two neighbours off as one float32."""
+    return kernels.PairUp()
+
+
+def swap_last_axes(g: Builder, x: Value) -> Value:
+    if x.constant is not None and x.shape is not None and len(x.shape) == 2:
+        # A strided view: packing reads it in either order, so no copy is made.
+        constant = x.constant
+        flipped = constant.shared(
+            "flipped", lambda: constant.derive(np.transpose, constant.shape[::-1])
+        )
+        return g.constant(flipped)
+    rank = x.rank or 2
+    return g.Transpose(x, perm=(*range(rank - 2), rank - 1, rank - 2))
+
+
+def scaled(g: Builder, x: Value, factor: float) -> Value:
+    if factor == 1:
+        return x
+    if x.dtype in INTEGERS and factor != int(factor):
+        return g.Cast(g.Mul(g.Cast(x, to=FLOAT64), factor), to=x.dtype)
+    return g.Mul(x, factor)
+
+
+@composite(since=7)
+def gemm(
+    g: Builder,
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    if a.rank == 0 or b.rank not in (2, None):
+        raise InvalidGraph(f"A cannot be a scalar and B must be a matrix: ranks {a.rank}, {b.rank}")
+    a = swap_last_axes(g, a) if transA and rank_of(a) != 1 else a
+    b = swap_last_axes(g, b) if transB else b
+    y = scaled(g, g.MatMul(a, b), alpha)
+    return y if c is None or beta == 0 else g.Add(y, scaled(g, c, beta))
+
+
+@composite("Gemm", until=6)
+def old_gemm(g: Builder, *inputs: Value, broadcast: int = 0, **attrs: Any) -> Value:
+    return g.Gemm(*inputs, **attrs)
+
+
+@composite(domain=MICROSOFT)
+def fused_mat_mul(
+    g: Builder,
+    a: Value,
+    b: Value,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Value:
+    def arranged(x: Value, transposes: int, transposes_batch: int) -> Value:
+        if transposes_batch and (rank := rank_of(x)) > 2:  # [rows, *batch, columns]
+            x = g.Transpose(x, perm=(*range(1, rank - 1), 0, rank - 1))
+        return swap_last_axes(g, x) if transposes and rank_of(x) != 1 else x
+
+    a, b = arranged(a, transA, transBatchA), arranged(b, transB, transBatchB)
+    return scaled(g, g.MatMul(a, b), alpha)
+
+
+@composite(domain=MICROSOFT)
+def fused_gemm(g: Builder, *inputs: Value | None, activation: str = "", **attrs: Any) -> Value:
+    settings = {
+        name.removeprefix("activation_"): attrs.pop(name)
+        for name in list(attrs)
+        if name.startswith("activation_")
+    }
+    y = g.Gemm(*inputs, **attrs)
+    return g.op(activation, y, **settings) if activation else y

@@ -1,0 +1,1 @@
+"""Passes that find attention, and fit its operands to the fused kernel."""

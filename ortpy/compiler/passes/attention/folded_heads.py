@@ -1,0 +1,98 @@
+"""Attention whose heads are folded into the batch, and whose scores are unfolded to be masked.
+
+The masks are folded in place of that. Shapes are compared as the targets of Reshapes spell them:
+facts say less, because a size that turns out to be 0 means "as before" to a Reshape.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ortpy.compiler.graph.ir import Dim, Node, Shape, Value
+from ortpy.compiler.opdef.builder import Builder
+from ortpy.compiler.opdef.sizes import Product, quotient, same_shape, same_size
+from ortpy.compiler.ops.attention.standard import length_of
+from ortpy.compiler.ops.tensor.movement import permutation
+
+MAX_TENSORS_SEARCHED = 24
+
+
+def _reshaped(reshape: Node, before: Shape | None) -> Shape | None:
+    items, known = reshape.inputs[1].items, reshape.output.shape
+    if items is None or known is None or before is None:
+        return None
+    if reshape.attrs["allowzero"] and 0 in items:
+        return None
+    dims: list[Any] = [
+        before[axis] if item == 0 and axis < len(before) else item
+        for axis, item in enumerate(items)
+    ]
+    if -1 in dims:
+        dims[dims.index(-1)] = quotient(before, [dim for dim in dims if dim != -1])
+    return tuple(fact if dim is None else dim for dim, fact in zip(dims, known, strict=True))
+
+
+def _spelt_shape(value: Value) -> Shape | None:
+    transpose = value.made_by("Transpose")
+    reshape = (transpose.inputs[0] if transpose else value).made_by("Reshape")
+    shape = reshape and _reshaped(reshape, reshape.inputs[0].shape)
+    if not shape:
+        return value.shape
+    return tuple(shape[axis] for axis in permutation(transpose) or ()) if transpose else shape
+
+
+def _scores_shape(operands: Sequence[Value]) -> Shape | None:
+    """Only if no mask could widen it: the folded axis is then the same for all three, and not 1."""
+    query, key, value = (_spelt_shape(x) or () for x in operands)
+    if not len(query) == len(key) == len(value) == 3:
+        return None
+    heads = query[0].number if isinstance(query[0], Product) else query[0]
+    if not (same_size(query[0], key[0]) and same_size(query[0], value[0])):
+        return None
+    return (*query[:2], key[2]) if isinstance(heads, int) and heads > 1 else None
+
+
+def _size(g: Builder, wanted: Dim, tensors: list[Value], targets: list[Value]) -> Any:
+    if isinstance(wanted, int):
+        return [wanted]
+    for x in reversed(tensors):
+        for axis, dim in enumerate(x.shape or ()):
+            if same_size(dim, wanted):
+                return length_of(g, x, axis)
+    for target in targets:
+        for index, item in enumerate(target.items or ()):
+            if same_size(item, wanted):
+                return g.Slice(target, [index], [index + 1])
+    return None
+
+
+def fold_masks(
+    g: Builder,
+    operands: Sequence[Value],
+    reshapes: Sequence[Node],
+    masks: Sequence[tuple[Value, int]],
+    before_softmax: int,
+) -> list[Value] | None:
+    """The masks for scores that are never reshaped, or None if the reshapes cannot be left out.
+
+    Each mask comes with the number of reshapes that precede it.
+    """
+    shapes: list[Any] = [_scores_shape(operands)]
+    for reshape in reshapes:
+        shapes.append(_reshaped(reshape, shapes[-1]))
+    if not (all(shapes) and same_shape(shapes[0], shapes[-1])):
+        return None
+    if not same_size(shapes[0][-1], shapes[before_softmax][-1]):
+        return None
+
+    tensors, targets = list(operands[:2]), [reshape.inputs[1] for reshape in reshapes]
+    for tensor in tensors:
+        source = tensor.producer and tensor.producer.input(0)
+        if source and len(tensors) < MAX_TENSORS_SEARCHED:
+            tensors.append(source)
+    sizes = [[_size(g, dim, tensors, targets) for dim in shape] for shape in shapes]
+    if any(None in parts for parts in sizes):
+        return None
+    spelt = [g.Concat(*parts, axis=0) for parts in sizes]
+    return [g.Reshape(g.Expand(mask, spelt[at]), spelt[0], allowzero=1) for mask, at in masks]

@@ -1,0 +1,148 @@
+"""Recognises attention and rotary embedding, however they are spelt.
+
+The arithmetic is matched first, on whatever operands it has. Splitting and merging of heads, in
+all its spellings, is then left to `absorb_views`.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ortpy._kernels.attention.fused_attention import MASK_LIMIT
+from ortpy._kernels.dtypes import FLOAT32
+from ortpy.compiler.graph.ir import Graph, Node, Value
+from ortpy.compiler.graph.pattern import scalar_operand
+from ortpy.compiler.opdef.builder import Builder
+from ortpy.compiler.ops.attention.standard import ATTENTION, ROTARY, Mask
+from ortpy.compiler.passes.attention import rotary
+from ortpy.compiler.passes.attention.absorb_views import absorb_views, scaled
+from ortpy.compiler.passes.attention.folded_heads import fold_masks
+from ortpy.compiler.passes.attention.projections import merge_projections
+from ortpy.compiler.passes.rewrite import Results, Rules, rewrite
+
+MAX_SCORE_STEPS = 12
+
+rules = Rules(rotary.rules)
+
+
+class Scores(NamedTuple):
+    """A product that is scaled, capped and masked, in that order."""
+
+    product: Node
+    reshapes: tuple[Node, ...] = ()
+    scale: float = 1.0
+    softcap: float = 0.0
+    masks: tuple[tuple[Mask, int], ...] = ()  # each with the number of reshapes before it
+
+
+def fuse_attention(graph: Graph) -> None:
+    if not any(node.op in ("Softmax", "Neg", ATTENTION, ROTARY) for node in graph.walk()):
+        return
+    rewrite(graph, rules)
+    if any(node.op in (ATTENTION, ROTARY) for node in graph.walk()):
+        merge_projections(graph)
+        absorb_views(graph)
+
+
+def _finite_number(node: Node, value: Value) -> float | None:
+    number = scalar_operand(node, value)
+    return None if number is None or math.isnan(number) or number == math.inf else float(number)
+
+
+def _guarded_softmax(weights: Value) -> tuple[Node | None, str]:
+    """The Softmax behind `weights`, and which of its rows are zeroed on the way."""
+    where = weights.made_by("Where")
+    if where is None:
+        return weights.made_by("Softmax"), "none"
+    test, zero, source = where.inputs
+    is_nan = test.made_by("IsNaN")
+    if is_nan and is_nan.inputs[0] is source and test.sole_use and len(source.uses) == 2:
+        return (source.made_by("Softmax") if scalar_operand(where, zero) == 0 else None), "nan"
+    return None, "none"
+
+
+def _added_mask(terms: Value) -> Mask:
+    """Reads the booleans in place of the floats that are made from them."""
+    where = terms.made_by("Where")
+    if where and terms.rank in (where.inputs[0].rank, 1):
+        if_true, if_false = (_finite_number(where, value) for value in where.inputs[1:])
+        if if_true == 0 and if_false is not None:
+            return Mask(where.inputs[0], True, False, if_false)
+        if if_false == 0 and if_true is not None:
+            return Mask(where.inputs[0], False, False, if_true)
+    return Mask(terms)
+
+
+def _trace_scores(value: Value, depth: int = 0) -> Scores | None:
+    node = value.producer
+    if node is None or value.sole_use is None or depth > MAX_SCORE_STEPS:
+        return None
+    if node.op == "MatMul":
+        return Scores(node)
+    if node.op == "Reshape":
+        found = _trace_scores(node.inputs[0], depth + 1)
+        return found and found._replace(reshapes=(*found.reshapes, node))
+    if (scaling := scaled(value)) is not None:
+        source, factor = scaling
+        tanh = source.made_by("Tanh") if source.sole_use else None
+        found = _trace_scores(tanh.inputs[0] if tanh else source, depth + 1)
+        if found is None or found.masks or found.softcap:
+            return None
+        return found._replace(scale=found.scale * factor, softcap=factor if tanh else 0.0)
+    for source, mask in _maskings(node):
+        found = _trace_scores(source, depth + 1)
+        if found is not None and len(found.masks) < MASK_LIMIT:
+            return found._replace(masks=(*found.masks, (mask, len(found.reshapes))))
+    return None
+
+
+def _maskings(node: Node) -> list[tuple[Value, Mask]]:
+    """The ways to read the node as scores and a mask."""
+    if node.op == "Add" and node.inputs[0] is not node.inputs[1]:
+        return [(x, _added_mask(terms)) for x, terms in (node.inputs, node.inputs[::-1])]
+    if node.op == "Where":
+        condition, if_true, if_false = node.inputs
+        if (fill := _finite_number(node, if_false)) is not None:
+            return [(if_true, Mask(condition, True, True, fill))]
+        if (fill := _finite_number(node, if_true)) is not None:
+            return [(if_false, Mask(condition, False, True, fill))]
+    return []
+
+
+@rules.on("MatMul")
+def attention(g: Builder, node: Node) -> Results:
+    weights, value = node.inputs
+    if weights.sole_use is None or weights is value:
+        return None
+    reshape = weights.made_by("Reshape")
+    normalised = reshape.inputs[0] if reshape else weights
+    softmax, zeroed_rows = _guarded_softmax(normalised)
+    if softmax is None or normalised.sole_use is None:
+        return None
+    if softmax.attrs["axis"] not in (-1, (normalised.rank or 0) - 1):
+        return None
+    if (scores := _trace_scores(softmax.inputs[0])) is None:
+        return None
+    operands = [*scores.product.inputs, value]
+    if any(x.dtype != FLOAT32 or (x.rank or 0) < 2 for x in operands):
+        return None
+    if any(x.constant and x.rank == 2 for x in operands[1:]):
+        return None  # a classifier, whose weights are better packed
+    masks: list[Value] | None = [mask.value for mask, _ in scores.masks]
+    if reshapes := (*scores.reshapes, reshape) if reshape else scores.reshapes:
+        placed = [(mask.value, place) for mask, place in scores.masks]
+        masks = fold_masks(g, operands, reshapes, placed, len(scores.reshapes))
+    if masks is None:
+        return None
+    output = g.op(
+        ATTENTION,
+        *operands,
+        *masks,
+        mask_rules=[mask[1:] for mask, _ in scores.masks],
+        scale=scores.scale,
+        softcap=scores.softcap,
+        zeroed_rows=zeroed_rows,
+    )
+    output.shape = node.output.shape or output.shape
+    return output

@@ -1,0 +1,1 @@
+"""Passes that choose layouts and number formats to suit the kernels."""

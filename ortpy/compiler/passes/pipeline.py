@@ -1,0 +1,65 @@
+"""The order of the passes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ortpy.compiler.graph.ir import Graph
+from ortpy.compiler.passes.attention.recognise import fuse_attention
+from ortpy.compiler.passes.cpu import concatenations, layout
+from ortpy.compiler.passes.fuse import activations, linear, norms
+from ortpy.compiler.passes.fuse.chains import fuse_chains
+from ortpy.compiler.passes.quantised.integer_kernels import fuse_quantised
+from ortpy.compiler.passes.rewrite import Rules, rewrite
+from ortpy.compiler.passes.simplify import arithmetic as simplify_arithmetic
+from ortpy.compiler.passes.simplify import control as simplify_control
+from ortpy.compiler.passes.simplify import expand, fold
+from ortpy.compiler.passes.simplify import shapes as simplify_shapes
+from ortpy.compiler.passes.simplify.duplicates import merge_duplicates
+from ortpy.compiler.passes.simplify.halves import widen_halves
+from ortpy.compiler.passes.simplify.share_sizes import share_sizes
+
+SIMPLIFY = Rules(
+    expand.rules,
+    fold.rules,
+    simplify_shapes.rules,
+    simplify_arithmetic.rules,
+    simplify_control.rules,
+)
+
+
+class Tuning(NamedTuple):
+    """The session options that shape the program."""
+
+    simplify: bool = True
+    fuse: bool = True
+    winograd: bool = True
+    bfloat16: bool = False
+
+
+def optimise(graph: Graph, tuning: Tuning) -> None:
+    expand.check(graph)
+    rewrite(graph, SIMPLIFY if tuning.simplify else expand.rules, refresh_facts=True)
+    widen_halves(graph)
+    if not tuning.simplify:
+        return
+    merge_duplicates(graph)
+    rewrite(graph, SIMPLIFY, refresh_facts=True)
+    share_sizes(graph)
+    rewrite(graph, SIMPLIFY)
+    if not tuning.fuse:
+        return
+    rewrite(graph, Rules(activations.rules, norms.rules))
+    fuse_attention(graph)
+    rewrite(graph, Rules(SIMPLIFY, layout.layout_rules(), norms.layout_rules))
+    fuse_quantised(graph)
+    if tuning.winograd:
+        linear.allow_winograd(graph)
+    rewrite(graph, Rules(fold.quantiser_rules, linear.rules))
+    if tuning.bfloat16:
+        from ortpy.compiler.passes.cpu.bfloat16 import multiply_in_bfloat16
+
+        multiply_in_bfloat16(graph)
+    rewrite(graph, concatenations.rules)
+    merge_duplicates(graph)
+    fuse_chains(graph)

@@ -1,0 +1,1 @@
+"""Passes that turn quantised arithmetic into integer kernels."""

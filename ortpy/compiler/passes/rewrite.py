@@ -1,0 +1,146 @@
+"""The engine behind every pass: one walk over a graph, applying rules until none fits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from ortpy.compiler.graph.ir import Fact, Graph, Node, Value
+from ortpy.compiler.graph.pattern import Pattern, match
+from ortpy.compiler.opdef.builder import Builder, as_list
+from ortpy.compiler.opdef.infer import blame, infer, learn, operator_of
+from ortpy.errors import InvalidGraph
+
+Results = Value | Sequence[Value] | None
+# Returns what replaces the node's outputs, or None to leave the node alone.
+Rule = Callable[[Builder, Node], Results]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+ANY = "*"
+MAX_ORIGINS = 64  # a node that absorbs a long chain would otherwise copy the whole list each time
+
+
+class Rules:
+    def __init__(self, *parts: Rules) -> None:
+        self.entries: list[tuple[set[str], Rule]] = [e for part in parts for e in part.entries]
+        self._by_op: dict[str, list[Rule]] = {}
+
+    def on(self, *ops: str) -> Callable[[Rule], Rule]:
+        """Registers `rule(g, node)` for nodes of these operators, or of ANY."""
+
+        def register(rule: Rule) -> Rule:
+            self.entries.append((set(ops), rule))
+            return rule
+
+        return register
+
+    def pattern(
+        self, pattern: Pattern, *, exclusive: bool = True
+    ) -> Callable[[Function], Function]:
+        """Registers `rule(g, **variables and named nodes)` for wherever the pattern matches."""
+
+        def register(function: Function) -> Function:
+            def rule(g: Builder, node: Node) -> Results:
+                for found in match(pattern, node, exclusive=exclusive):
+                    results: Results = function(g, **found)
+                    if results is not None:
+                        return results
+                return None
+
+            self.entries.append((pattern.roots(), rule))
+            return function
+
+        return register
+
+    def for_op(self, op: str) -> list[Rule]:
+        if op not in self._by_op:
+            self._by_op[op] = [rule for ops, rule in self.entries if op in ops or ANY in ops]
+        return self._by_op[op]
+
+
+def rewrite(graph: Graph, rules: Rules, *, refresh_facts: bool = False) -> None:
+    """Rules see each node after its producers, and then the nodes that they have written.
+
+    Subgraphs are rewritten too. Whatever loses its last reader is removed.
+    """
+    pending, kept = graph.nodes[::-1], []
+    while pending:
+        node = pending.pop()
+        if node.removed or _remove_if_unused(node):
+            continue
+        if node.graphs:
+            _rewrite_bodies(node, rules, refresh_facts)
+        if refresh_facts or node.graphs:
+            infer(node)
+        if (written := _apply(rules.for_op(node.op), node)) is None:
+            kept.append(node)
+        else:
+            pending += reversed(written)
+    graph.nodes = [node for node in kept if not node.removed]
+
+
+def _rewrite_bodies(node: Node, rules: Rules, refresh_facts: bool) -> None:
+    first = len(node.inputs) - node.captured
+    for body in node.graphs:
+        stand_ins = body.inputs[len(body.inputs) - node.captured :]
+        for inner, outer in zip(stand_ins, node.inputs[first:], strict=True):
+            inner.copy_facts(outer)
+    if body_facts := operator_of(node).body_facts:
+        with blame(node):
+            body_facts(node)
+    for body in node.graphs:
+        rewrite(body, rules, refresh_facts=refresh_facts)
+
+
+def _apply(rules: list[Rule], node: Node) -> list[Node] | None:
+    if not rules:
+        return None
+    g = Builder(node.origins[:1])
+    try:
+        for rule in rules:
+            if (results := rule(g, node)) is not None:
+                _replace(node, as_list(results), g.nodes)
+                return g.nodes
+            while g.nodes:  # written by a rule that then gave up
+                g.nodes.pop().detach()
+    except Exception:
+        with blame(node):
+            raise
+    return None
+
+
+def _replace(node: Node, results: list[Value], written: list[Node]) -> None:
+    if any(value.uses for value in node.outputs[len(results) :]):
+        raise InvalidGraph(f"{node} lists more outputs than its operator gives")
+    for old, new in zip(node.outputs, results, strict=False):
+        if old.uses:
+            new.name = new.name or old.name
+            if new.shape is None or not new.dtype:
+                learn(new, Fact(new.dtype or old.dtype, old.shape, old.container))
+            old.redirect(new)
+    _pass_on_origins(_remove_if_unused(node), written)
+
+
+def _pass_on_origins(removed: list[Node], written: list[Node]) -> None:
+    """A written node continues a removed one of its operator; the last one absorbs the others."""
+    heirs = {new.op: new for new in written}
+    for old in removed if written else ():
+        if heir := heirs.pop(old.op, None):
+            heir.origins = old.origins
+    if written:
+        continued = {origin for new in written for origin in new.origins}
+        absorbed = (o for old in reversed(removed) for o in old.origins if o not in continued)
+        written[-1].origins = (*written[-1].origins, *dict.fromkeys(absorbed))[:MAX_ORIGINS]
+
+
+def _remove_if_unused(node: Node) -> list[Node]:
+    """Removes the node, and the producers that only it needed; returns all that went."""
+    removed, candidates = [], [node]
+    while candidates:
+        node = candidates.pop()
+        if not node.removed and node.is_unused:
+            node.removed = True
+            node.detach()
+            removed.append(node)
+            candidates += [value.producer for value in node.inputs if value and value.producer]
+    return removed

@@ -1,0 +1,1 @@
+"""Passes that expand composites and remove work, whatever the machine."""

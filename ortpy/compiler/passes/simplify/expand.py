@@ -1,0 +1,47 @@
+"""Refuses what cannot run, and replaces composite operators by their expansions."""
+
+from __future__ import annotations
+
+from ortpy import errors
+from ortpy.compiler.graph.ir import Graph, Node
+from ortpy.compiler.opdef.builder import Builder, NeedsRank
+from ortpy.compiler.opdef.infer import operator_of
+from ortpy.compiler.opdef.registry import find
+from ortpy.compiler.passes.rewrite import ANY, Results, Rules
+
+NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "com.microsoft": 1}
+
+rules = Rules()
+
+
+def unsupported_nodes(graph: Graph) -> list[Node]:
+    """One node for each operator and version that ortpy lacks."""
+    distinct = {(node.op, node.version): node for node in reversed(list(graph.walk()))}
+    return [
+        node
+        for (op, version), node in sorted(distinct.items())
+        if version > NEWEST_OPSETS.get(op.rpartition(".")[0], version) or not find(op, version)
+    ]
+
+
+def check(graph: Graph) -> None:
+    if unsupported := unsupported_nodes(graph):
+        lines = [f"ortpy cannot run {len(unsupported)} of the model's operators:"]
+        for node in unsupported:
+            domain, _, name = node.op.rpartition(".")
+            where = f"domain {domain or 'ai.onnx'}, version {node.version}"
+            lines.append(f"  {name} ({where}), as in node '{node.origins[0].name}'")
+        raise errors.NotImplemented("\n".join(lines))
+    for node in graph.walk():
+        operator_of(node).signature.complete(node)
+
+
+@rules.on(ANY)
+def expand(g: Builder, node: Node) -> Results:
+    operator = operator_of(node)
+    try:
+        return operator.call(node, g) if operator.is_composite else None
+    except NeedsRank as need:
+        from ortpy.compiler.passes.simplify.by_rank import branch_on_rank
+
+        return branch_on_rank(g, node, need)

@@ -1,1 +1,0 @@
-"""Text generation: the models that score tokens, and the searches that pick them."""

@@ -1,0 +1,1 @@
+"""A plan to a running program, and what that needs of the system."""
