@@ -14,7 +14,7 @@ C_FILES = $(shell find kernels tests -name '*.[ch]')
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: help build demo test test-targets test-debug fuzz lint format bench dist clean
+.PHONY: help build demo test test-targets test-debug fuzz index lint format bench dist clean
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -41,6 +41,10 @@ test-debug: build $(VENV)/.extra-test ## Run the tests and real models under san
 
 fuzz: build build/fuzz/seeds.pickle ## Load and run 200,000 damaged models
 	PYTHONPATH=tests $(BIN)/python -m fuzz --recorded build/fuzz/seeds.pickle $(FUZZ)
+
+index: build ## Write the indexes of operators and kernels, and docs/operators.md
+	$(BIN)/python tools/write_indexes.py
+	$(BIN)/python docs/list_operators.py
 
 lint: build $(VENV)/.extra-lint ## Run the linters and the type checker
 	$(BIN)/ruff check .

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from ortpy._kernels.gemm import float_gemm as gemm
 
+from ortpy._kernels.gemm import float_gemm as gemm
 from racing.answers import BFLOAT16_TOLERANCE, FLOAT_TOLERANCE, QUANTISED_TOLERANCES
 from racing.race import Case
 from racing.workloads import Calls, Detections, Generation, Workload

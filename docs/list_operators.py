@@ -7,11 +7,12 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from onnx import defs
-from ortpy._kernels.runtime.core import Kernel
 
+from ortpy._kernels.runtime.core import Kernel
 from ortpy.compiler.graph.ir import NEWEST
-from ortpy.compiler.opdef.registry import INTERNAL, OPERATORS, Operator, load_families
+from ortpy.compiler.opdef.registry import INTERNAL, OPERATORS, Operator, import_all_operators
 from ortpy.compiler.passes.simplify.expand import NEWEST_OPSETS
+from ortpy.runtime.kernel_index import MODULES, kernel_class
 
 MARKER = "<!-- The rest is written by docs/list_operators.py. -->\n"
 PYTHON_KERNELS = {"NumpyKernel", "Driver"}
@@ -28,15 +29,16 @@ def kernels_of(function: Callable[..., Any], seen: set[object]) -> set[str]:
     names = names_in(function.__code__)
     named = [function.__globals__.get(name) for name in names]
     named += [cell.cell_contents for cell in function.__closure__ or ()]
-    modules = [item for item in named if getattr(item, "__name__", "").startswith("ortpy.")]
+    modules = [item for item in named if ".compiler.ops." in getattr(item, "__name__", "")]
     named += [getattr(module, name, None) for module in modules for name in names]
     named = [getattr(item, "__wrapped__", item) for item in named]
-    found = {x.__name__ for x in named if isinstance(x, type) and issubclass(x, Kernel)}
+    classes = names & MODULES.keys() if "kernels" in names else set()
+    found = {name for name in classes if issubclass(kernel_class(name), Kernel)}
     for item in named:
         is_ours = isinstance(item, FunctionType) and ".compiler.op" in item.__module__
         if is_ours and item not in seen:
             found |= kernels_of(item, seen)
-    return found - {"Kernel"}
+    return found - {"Filter"}
 
 
 def way_of(operator: Operator) -> str:
@@ -64,7 +66,7 @@ def row(domain: str, name: str, operators: list[Operator], first: int) -> str:
 
 
 def updated(page: str) -> str:
-    load_families()
+    import_all_operators()
     versions = defaultdict(list)
     for schema in defs.get_all_schemas_with_history():
         versions[schema.domain, schema.name].append(schema.since_version)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+
 from ortpy._kernels import errors
 
 UNKNOWN = 0

@@ -6,14 +6,15 @@ import operator
 import os
 from collections.abc import Callable, Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 from ortpy._kernels.dtypes import UNKNOWN
 from ortpy._kernels.runtime.program import Flag
 from ortpy.api.feeds import convert
-from ortpy.api.metadata import ValueType
-from ortpy.compiler.graph.constant import Array
 from ortpy.errors import InvalidArgument
+from ortpy.runtime.constant import Array
+from ortpy.runtime.interface import ValueType
+from ortpy.runtime.settings import CustomOperator
 
 PRECISIONS = ("float32", "bfloat16")
 
@@ -40,11 +41,6 @@ class ExecutionOrder(IntEnum):
     MEMORY_EFFICIENT = 2
 
 
-class CustomOperator(NamedTuple):
-    function: Callable[..., Any]
-    output_types: tuple[int, ...]
-
-
 class Options:
     """Attributes keep the type of their defaults, and a misspelt one is an error."""
 
@@ -54,16 +50,6 @@ class Options:
                 raise AttributeError(f"{type(self).__name__} has no option '{name}'")
             value = _like(getattr(type(self), name), value, name)
         super().__setattr__(name, value)
-
-    def __getstate__(self) -> dict[str, Any]:
-        from ortpy.api.pickling import options_record
-
-        return options_record(self)
-
-    def __setstate__(self, record: dict[str, Any]) -> None:
-        from ortpy.api.pickling import restore_options
-
-        restore_options(self, record)
 
 
 def _like(default: Any, value: Any, name: str) -> Any:
@@ -124,6 +110,17 @@ class SessionOptions(Options):
         copy = SessionOptions()
         vars(copy).update({k: dict(v) if type(v) is dict else v for k, v in vars(self).items()})
         return copy
+
+    def __getstate__(self) -> dict[str, Any]:
+        from ortpy.api.pickling import session_options_record
+
+        return session_options_record(self)
+
+    def __setstate__(self, record: dict[str, Any]) -> None:
+        from ortpy.api.pickling import restore_session_options
+
+        SessionOptions.__init__(self)
+        restore_session_options(self, record)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._config[str(key)] = str(value)
@@ -209,6 +206,17 @@ class RunOptions(Options):
     def __init__(self) -> None:
         self._config: dict[str, str] = {}
         self._stop = Flag()
+
+    def __getstate__(self) -> dict[str, Any]:
+        from ortpy.api.pickling import options_record
+
+        return options_record(self, terminate=self.terminate)
+
+    def __setstate__(self, record: dict[str, Any]) -> None:
+        from ortpy.api.pickling import restore_options
+
+        RunOptions.__init__(self)
+        restore_options(self, record)
 
     @property
     def terminate(self) -> bool:

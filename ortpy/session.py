@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 from ortpy._kernels.runtime.core import ISA
 from ortpy._kernels.runtime.program import StepFailure
 from ortpy.api.environment import CPU_PROVIDER, Providers, warn_of_other_providers
-from ortpy.api.feeds import arguments_for, no_such_name
+from ortpy.api.feeds import Input, arguments_for
+from ortpy.api.loader import load
 from ortpy.api.metadata import ModelMetadata, NodeArg
-from ortpy.compiler.model import compile_model
+from ortpy.api.original import Original
 from ortpy.errors import InvalidArgument, RuntimeException
 from ortpy.options import RunOptions, SessionOptions
+from ortpy.runtime.interface import no_such_name
 from ortpy.runtime.labels import explain
 from ortpy.runtime.log import INFO, log
 from ortpy.runtime.machine import default_threads, usable_memory
@@ -34,9 +36,9 @@ class InferenceSession:
     __module__ = "ortpy"
     # What subclasses and callers add lands in __dict__, and is pickled as it is.
     __slots__ = (
-        *("__dict__", "__weakref__", "_compiled", "_model_path", "_output_indices", "_profiler"),
+        *("__dict__", "__weakref__", "_arguments", "_model_path", "_output_indices", "_profiler"),
         *("_program", "_provider_options", "_providers", "_sess_options", "_threads"),
-        "_memory_limit",
+        *("_interface", "_memory_limit", "_metadata", "_original"),
     )
 
     def __init__(
@@ -55,11 +57,13 @@ class InferenceSession:
 
     def _load(self, source: str | bytes, options: SessionOptions) -> None:
         started = time.monotonic_ns()
-        self._compiled = compile_model(source, options)
-        self._program, self._sess_options = self._compiled.program, options
-        self._output_indices = {output.name: i for i, output in enumerate(self._compiled.outputs)}
         threads = options.intra_op_num_threads
         self._threads = min(threads, MAX_THREADS) if threads > 0 else default_threads()
+        self._program, interface, weight_bytes, files = load(source, options, self._threads)
+        self._interface, self._metadata = interface, ModelMetadata(interface.metadata)
+        self._arguments = [Input(*it, interface.defaults.get(it[0])) for it in interface.inputs]
+        self._output_indices = {name: i for i, (name, _) in enumerate(interface.outputs)}
+        self._original, self._sess_options, options._files = Original(files), options, {}
         self._memory_limit = options.memory_limit or usable_memory()
         # Libraries read these three from onnxruntime's sessions.
         self._model_path = source if isinstance(source, str) else None
@@ -72,7 +76,8 @@ class InferenceSession:
         seconds = (time.monotonic_ns() - started) / 1e9
         message = (
             f"loaded {self._model_path or 'a model'} in {seconds:.3f} s: "
-            f"{len(self._program.labels)} steps, {self._threads} threads, {ISA}"
+            f"{len(self._program.labels)} steps, {weight_bytes:,} bytes of weights, "
+            f"{self._threads} threads, {ISA}"
         )
         log(INFO, message, options.log_severity_level, options.logid)
 
@@ -84,7 +89,7 @@ class InferenceSession:
     ) -> list[Any]:
         """The outputs of these names, or all of them for None or an empty list."""
         indices = None if output_names is None else self._indices_of(output_names)
-        results = self._execute(arguments_for(self._compiled.arguments, input_feed), run_options)
+        results = self._execute(arguments_for(self._arguments, input_feed), run_options)
         if not indices:
             return results
         if len(indices) == 1 or len(set(indices)) == len(indices):
@@ -170,19 +175,23 @@ class InferenceSession:
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that have no initializer."""
-        return list(self._compiled.inputs)
+        return [
+            NodeArg(*it) for it in self._interface.inputs if it[0] not in self._interface.defaults
+        ]
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(self._compiled.outputs)
+        return [NodeArg(*it) for it in self._interface.outputs]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return list(self._compiled.overridable)
+        return [NodeArg(*it) for it in self._interface.inputs if it[0] in self._interface.defaults]
 
     def get_modelmeta(self) -> ModelMetadata:
-        return self._compiled.metadata
+        return self._metadata
 
     def get_session_options(self) -> SessionOptions:
-        return self._sess_options.__copy__()
+        options = self._sess_options.__copy__()
+        options._files = self._original.given_files()
+        return options
 
     def get_providers(self) -> list[str]:
         return [CPU_PROVIDER]
@@ -215,12 +224,14 @@ class InferenceSession:
     def __getstate__(self) -> dict[str, Any]:
         from ortpy.api.pickling import session_record
 
-        return session_record(self._compiled, self._sess_options, vars(self))
+        options = self._sess_options.__copy__()
+        model, options._files = self._original.read()
+        return session_record(model, options, vars(self))
 
     def __setstate__(self, record: dict[str, Any]) -> None:
         from ortpy.api.pickling import read_session_record
 
-        model, options, attributes = read_session_record(record)
+        model, attributes = read_session_record(record, options := SessionOptions())
         self._load(model, options)
         vars(self).update(attributes)
 

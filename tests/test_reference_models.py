@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from ortpy._kernels.runtime.program import NumpyKernel
 from support import build, rand
 
 import ortpy
+from ortpy._kernels.runtime.program import NumpyKernel
 from racing.answers import FLOAT_TOLERANCE, distance
 from reference_models import FLOAT_MODELS, Unavailable, inputs, is_present, obtain, read_feed
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from onnx import defs, helper
 
-from ortpy.compiler.opdef.registry import OPERATORS, find, load_families
+from ortpy.compiler.opdef.registry import OPERATORS, find, import_all_operators
 from ortpy.compiler.passes.simplify.expand import NEWEST_OPSETS
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -33,7 +33,7 @@ def test_every_inference_operator_is_registered_at_every_version():
 
 
 def test_versions_of_an_operator_do_not_overlap():
-    load_families()
+    import_all_operators()
     for op, operators in OPERATORS.items():
         spans = sorted((operator.since, operator.until) for operator in operators)
         assert all(a[1] < b[0] for a, b in pairwise(spans)), op
@@ -77,7 +77,12 @@ def test_signatures_agree_with_the_schemas():
     assert not faults, "\n".join(sorted(faults))
 
 
+def test_the_indexes_are_current():
+    for path, text in runpy.run_path(str(DOCS.parent / "tools" / "write_indexes.py"))["indexes"]():
+        assert path.read_text() == text, "run: make index"
+
+
 def test_the_list_in_the_docs_is_current():
     generator = runpy.run_path(str(DOCS / "list_operators.py"))
     page = (DOCS / "operators.md").read_text()
-    assert page == generator["updated"](page), "run: python docs/list_operators.py"
+    assert page == generator["updated"](page), "run: make index"

@@ -14,7 +14,7 @@ from support.facts import check_facts
 
 import ortpy
 from ortpy import backend
-from ortpy.compiler.passes.pipeline import Tuning
+from ortpy.runtime.settings import Tuning
 
 # The standard leaves the random stream open, so these cases' stored outputs bind no runtime.
 RANDOM = ("test_bernoulli", "test_training_dropout", "test_random")

@@ -48,10 +48,10 @@ COLUMNS = [*TITLES.values(), *(f"vs {TITLES[peer]}" for peer in PEERS)]
 
 def describe_machine() -> dict[str, Any]:
     from cpuinfo import get_cpu_info
-    from ortpy._kernels.gemm import float_gemm as gemm
-    from ortpy._kernels.runtime import core
 
     import ortpy
+    from ortpy._kernels.gemm import float_gemm as gemm
+    from ortpy._kernels.runtime import core
 
     versions = {"python": platform.python_version(), OURS: ortpy.__version__}
     for package in ("numpy", "onnx", *PEERS):

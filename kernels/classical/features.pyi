@@ -2,6 +2,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import NDArray
+
 from ortpy._kernels.runtime.core import Kernel
 
 class ZipMap(Kernel):

@@ -1,6 +1,7 @@
 from typing import Any
 
 from numpy.typing import NDArray
+
 from ortpy._kernels.runtime.core import Kernel
 
 class Forest(Kernel):

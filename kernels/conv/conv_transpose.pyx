@@ -13,7 +13,7 @@ from ortpy._kernels.runtime.core cimport (
 )
 from ortpy._kernels.conv.filters cimport Filter, Filtering
 from ortpy._kernels.gemm.float_gemm cimport (
-    Matrix, Product, Weights, layout, multiply_alone, pack, packed_size, product,
+    Matrix, Product, FloatWeights, layout, multiply_alone, pack, packed_size, product,
 )
 from ortpy._kernels.conv.taps cimport Taps, locate_taps
 from ortpy._kernels.conv.window cimport Axis, Geometry, Window
@@ -88,15 +88,13 @@ cdef int shape_matrix(Plan *plan, int64_t groups) except -1 nogil:
     return 0
 
 
-cdef class ConvTranspose(Filter):
-    cdef Weights weights
+cdef class TransposedWeights(FloatWeights):
+    """Packs the filters of a transposed convolution, which come in ONNX's layout."""
 
-    def __init__(self, Window window not None, groups, weights=None):
+    def __init__(self, Window window not None, groups, weights):
         cdef Plan plan
         cdef int i
-        super().__init__(window, groups, weights)
-        if weights is None:
-            return
+        Filter(window, groups, weights.shape)  # validates the shape
         plan.f.geometry.rank, plan.f.geometry.taps = window.rank, 1
         for i in range(window.rank):
             plan.f.geometry.axes[i] = window.axes[i]
@@ -106,8 +104,18 @@ cdef class ConvTranspose(Filter):
         shape_matrix(&plan, groups)
         values = np.ascontiguousarray(weights, np.float32)
         arranged = np.empty((groups, plan.matrix.depth, plan.matrix.columns), np.float32)
-        arrange(<float *><size_t>arranged.ctypes.data, <float *><size_t>values.ctypes.data, &plan)
-        self.weights = Weights(arranged)
+        cdef size_t source = values.ctypes.data, target = arranged.ctypes.data
+        with nogil:
+            arrange(<float *>target, <float *>source, &plan)
+        super().__init__(arranged)
+
+
+cdef class ConvTranspose(Filter):
+    cdef TransposedWeights weights
+
+    def __init__(self, window, groups, constant_shape=None, TransposedWeights weights=None):
+        super().__init__(window, groups, constant_shape)
+        self.weights = weights
 
     cdef int prepare(self, Call *call) except -1 nogil:
         cdef Plan *plan = <Plan *>call.plan

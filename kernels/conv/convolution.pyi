@@ -1,8 +1,9 @@
-from typing import Any
+from collections.abc import Sequence
 
-from numpy.typing import NDArray
 from ortpy._kernels.conv.filters import Filter
 from ortpy._kernels.conv.window import Window
+from ortpy._kernels.conv.winograd import Winograd
+from ortpy._kernels.gemm.float_gemm import FloatWeights
 
 class Conv(Filter):
     overwrites_residual: bool
@@ -10,8 +11,8 @@ class Conv(Filter):
         self,
         window: Window,
         groups: int,
-        weights: NDArray[Any] | None = None,
-        winograd: bool = False,
+        constant_shape: Sequence[int] | None = None,
+        weights: FloatWeights | None = None,
+        winograd: Winograd | None = None,
         input_slope: float = 1,
-        paired: bool = False,
     ) -> None: ...

@@ -8,13 +8,11 @@ from ortpy._kernels.runtime.core cimport (
 )
 from ortpy._kernels.conv.filters cimport Filter, Filtering
 from ortpy._kernels.gemm.float_gemm cimport (
-    Matrix, Product, Weights, layout, multiply, pack, packed_size, product,
+    Matrix, Product, FloatWeights, layout, multiply, pack, packed_size, product,
 )
 from ortpy._kernels.conv.taps cimport Taps, input_line, locate_taps
 from ortpy._kernels.conv.window cimport Axis, Geometry
 from ortpy._kernels.conv.winograd cimport Tiles, Winograd
-
-import math
 
 
 cdef enum:
@@ -43,23 +41,19 @@ cdef struct Plan:
 
 
 cdef class Conv(Filter):
-    """With an `input_slope`, from 0 to 1, the input goes through a leaky ReLU first."""
-    cdef Weights weights
+    """`weights` are a matrix for each group. `winograd` is made of the same.
+
+    With an `input_slope`, from 0 to 1, the input goes through a leaky ReLU first.
+    """
+    cdef FloatWeights weights
     cdef Winograd winograd
     cdef float slope
     overwrites_residual = True
 
-    def __init__(self, window, groups, weights=None, bint winograd=False, float input_slope=1,
-                 bint paired=False):
-        super().__init__(window, groups, weights)
-        self.slope = input_slope
-        if weights is not None:
-            taps = math.prod(weights.shape[2:])
-            grouped = weights.reshape(groups, len(weights) // groups, weights.shape[1] * taps)
-            winograd = winograd and taps > 1 and not paired
-            self.weights = Weights(grouped.transpose(0, 2, 1), taps, not winograd, paired)
-            if winograd:
-                self.winograd = Winograd(self.weights, taps)
+    def __init__(self, window, groups, constant_shape=None, FloatWeights weights=None,
+                 Winograd winograd=None, float input_slope=1):
+        super().__init__(window, groups, constant_shape)
+        self.weights, self.winograd, self.slope = weights, winograd, input_slope
 
     cdef int prepare(self, Call *call) except -1 nogil:
         cdef Plan *plan = <Plan *>call.plan

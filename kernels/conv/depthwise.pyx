@@ -5,13 +5,11 @@ from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
 
 from ortpy._kernels.runtime.core cimport (
-    Call, Epilogue, Isa, Storage, active_isa, ceil_div, parallel_ranges,
+    Call, Epilogue, Isa, Packed, active_isa, ceil_div, parallel_ranges,
 )
 from ortpy._kernels.conv.filters cimport Filter, Filtering
 from ortpy._kernels.conv.taps cimport input_line
 from ortpy._kernels.conv.window cimport Axis, Geometry
-
-import numpy as np
 
 from ortpy._kernels import errors
 
@@ -56,16 +54,13 @@ cdef struct Plan:
 
 
 cdef class Depthwise(Filter):
-    cdef Storage storage
+    """`weights` are float32 [tap, input channel of a group, output channel]."""
+    cdef Packed weights
     overwrites_residual = True
 
-    def __init__(self, window, groups, weights=None):
-        super().__init__(window, groups, weights)
-        if weights is not None and weights.size:
-            values = np.ascontiguousarray(weights, np.float32)
-            self.storage = Storage(4 * weights.size)
-            by_tap(<float *>self.storage.data, <float *><size_t>values.ctypes.data, len(weights),
-                   weights.shape[1], weights[0, 0].size)
+    def __init__(self, window, groups, constant_shape=None, Packed weights=None):
+        super().__init__(window, groups, constant_shape)
+        self.weights = weights
 
     cdef int prepare(self, Call *call) except -1 nogil:
         cdef Plan *plan = <Plan *>call.plan
@@ -88,7 +83,7 @@ cdef class Depthwise(Filter):
         cdef int64_t channels = self.groups * plan.f.outputs, taps = plan.f.geometry.taps
         cdef int64_t lines = call.outputs[0].size // channels // length
         if plan.f.weights == NULL:
-            plan.weights = <float *>self.storage.data
+            plan.weights = <float *>self.weights.storage.data
         else:
             plan.weights = <float *>call.scratch
             by_tap(<float *>call.scratch, plan.f.weights, channels, plan.f.inputs, taps)

@@ -1,10 +1,9 @@
-from typing import Any
+from collections.abc import Sequence
 
-from numpy.typing import NDArray
 from ortpy._kernels.conv.window import Window
 from ortpy._kernels.runtime.core import Kernel
 
 class Filter(Kernel):
     def __init__(
-        self, window: Window, groups: int, weights: NDArray[Any] | None = None
+        self, window: Window, groups: int, constant_shape: Sequence[int] | None = None
     ) -> None: ...

@@ -10,15 +10,17 @@ from ortpy._kernels import errors
 
 
 cdef class Filter(Kernel):
-    def __init__(self, Window window not None, int64_t groups, weights=None):
+    """`constant_shape` is that of the weights in the model, if they are packed."""
+
+    def __init__(self, Window window not None, int64_t groups, constant_shape=None):
         cdef int64_t shape[MAX_RANK]
         if groups < 1:
             raise errors.InvalidGraph(f"group must be positive, but is {groups}")
         self.window, self.groups, self.flushes_denormals = window, groups, True
-        if weights is not None:
-            for axis, size in enumerate(weights.shape[:MAX_RANK]):
+        if constant_shape is not None:
+            for axis, size in enumerate(constant_shape[:MAX_RANK]):
                 shape[axis] = size
-            set_shape(&self.constant, FLOAT32, weights.ndim, shape)
+            set_shape(&self.constant, FLOAT32, len(constant_shape), shape)
             check_weights(self, &self.constant)
 
     cdef int resolve(self, Call *call, Filtering *f) except -1 nogil:

@@ -1,8 +1,8 @@
 from libc.stdint cimport int64_t
 
-from ortpy._kernels.runtime.core cimport Call
+from ortpy._kernels.runtime.core cimport Call, Packed
 from ortpy._kernels.conv.filters cimport Filtering
-from ortpy._kernels.gemm.float_gemm cimport Weights
+from ortpy._kernels.gemm.float_gemm cimport FloatWeights
 from ortpy._kernels.conv.window cimport Axis
 
 cdef enum:
@@ -20,13 +20,17 @@ cdef struct Tiles:
     const float *weights
 
 
+cdef class WinogradWeights(Packed):
+    cdef readonly int form
+
+
 cdef class Winograd:
-    cdef Weights direct
+    cdef FloatWeights direct
     cdef int64_t taps
-    cdef list storages
+    cdef list forms
     cdef const float *transformed[FORM_COUNT]
 
     cdef int prepare(self, Call *call, const Filtering *f, Tiles *tiles) except -1 nogil
     cdef void run(self, const Call *call, const Filtering *f, const Tiles *tiles,
                   float slope) noexcept nogil
-    cdef int transform_weights(self, int form) except -1
+    cdef int keep(self, WinogradWeights weights) except -1

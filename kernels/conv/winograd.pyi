@@ -1,4 +1,18 @@
-from ortpy._kernels.gemm.float_gemm import Weights
+from collections.abc import Sequence
+
+from ortpy._kernels.conv.window import Window
+from ortpy._kernels.gemm.float_gemm import FloatWeights
+from ortpy._kernels.runtime.core import Packed
+
+def winograd_form(
+    window: Window, sizes: Sequence[int], inputs: int, outputs: int
+) -> int | None: ...
+
+class WinogradWeights(Packed):
+    form: int
+    def __init__(self, direct: FloatWeights, taps: int, form: int) -> None: ...
 
 class Winograd:
-    def __init__(self, direct: Weights, taps: int) -> None: ...
+    def __init__(
+        self, direct: FloatWeights, taps: int, expected: WinogradWeights | None = None
+    ) -> None: ...

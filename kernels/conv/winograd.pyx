@@ -2,7 +2,8 @@
 """Convolution with fewer multiplications: square 3x3 and 5x5 filters, and 3, 5 or 7 taps in a line.
 
 Transformed weights are up to four times as large, so whether a form pays depends on the input's
-size. The choice is made for each call, and a form's weights are made when it is first chosen.
+size. The plan holds the form that its sizes call for. If a call's sizes call for another, that
+form's weights are made then.
 """
 
 from libc.math cimport INFINITY
@@ -10,13 +11,14 @@ from libc.stdint cimport int16_t
 from libc.string cimport memset
 
 from ortpy._kernels.runtime.core cimport (
-    Epilogue, Isa, Storage, active_isa, ceil_div, checked_product, parallel_for, round_up,
+    FLOAT32, MAX_RANK, Epilogue, Isa, Storage, Tensor, active_isa, ceil_div, checked_product,
+    parallel_for, round_up, set_shape,
 )
 from ortpy._kernels.gemm.float_gemm cimport (
     Lookahead, Matrix, Product, l2_cache_bytes, look_ahead, multiply_alone, multiply_series,
     packed_size, panel_count, panels_of, product, vector_lanes,
 )
-from ortpy._kernels.conv.window cimport Geometry
+from ortpy._kernels.conv.window cimport Geometry, Window
 
 import math
 
@@ -69,6 +71,7 @@ FORMS[:] = [
 
 cdef enum:
     MAX_BLOCK = 128
+    MAX_POINTS = 10
     MAX_DILATION = 32
     MIN_CHANNELS = 8
     MIN_BLOCK = 24  # a multiple of every register tile's height
@@ -87,63 +90,114 @@ cdef inline int64_t form_size(const Matrix *direct, int64_t taps, int64_t points
     return direct.depth // taps * round_up(direct.columns, LANES) * points
 
 
+cdef int cheapest_form(const Filtering *f, const Tiles *tiles, int64_t batch,
+                       int most_points) noexcept nogil:
+    """Or -1, if direct convolution of `batch` samples is cheaper. `tiles` needs its axes set."""
+    cdef int64_t images = tiles.count // f.geometry.batch * batch
+    cdef double cost, least = cycles(f, batch * f.geometry.output_pixels, f.geometry.taps)
+    cdef Tiles candidate = tiles[0]
+    cdef int form, chosen = -1
+    for form in range(FORM_COUNT):
+        if (FORMS[form].is_square == tiles.is_square and FORMS[form].taps == tiles.x.taps
+                and FORMS[form].points <= most_points):
+            cut_into_tiles(&candidate, FORMS[form].points, images)
+            cost = cycles(f, candidate.count, point_count(&candidate))
+            cost += (TRANSFORM_CYCLES * candidate.count * point_count(&candidate)
+                     * (ceil_div(f.inputs, LANES) + ceil_div(f.outputs, LANES)))
+            if cost < least:
+                chosen, least = form, cost
+    return chosen
+
+
+cdef int choose_form(const Filtering *f, Tiles *tiles) noexcept nogil:
+    """The one statement of what suits Winograd. Cuts the input into the form's tiles, or gives -1.
+
+    One sample decides, so that a layer keeps one form's weights whatever batches it meets. Where
+    only a whole batch pays, that is because the weights are large: it gets the smallest form.
+    """
+    tiles.points = 0
+    if min(f.inputs, f.outputs) < MIN_CHANNELS or not arrange(&f.geometry, tiles):
+        return -1
+    cdef int form = cheapest_form(f, tiles, 1, MAX_POINTS)
+    if form < 0 and f.geometry.batch > 1:
+        form = cheapest_form(f, tiles, f.geometry.batch, tiles.x.taps + 1 if tiles.is_square else 8)
+    if form >= 0:
+        cut_into_tiles(tiles, FORMS[form].points, tiles.count)
+    return form
+
+
+def winograd_form(Window window not None, sizes, int64_t inputs, int64_t outputs):
+    """The form for one sample of these spatial sizes, or None. Channels are those of a group."""
+    cdef int64_t shape[MAX_RANK]
+    cdef Tensor x
+    cdef Filtering f
+    cdef Tiles tiles
+    for axis, size in enumerate([1, *sizes[:window.rank], inputs]):
+        shape[axis] = size
+    set_shape(&x, FLOAT32, min(len(sizes), window.rank) + 2, shape)
+    window.resolve(&x, NULL, &f.geometry)
+    f.inputs, f.outputs = inputs, outputs
+    form = choose_form(&f, &tiles) if f.geometry.output_pixels else -1
+    return form if form >= 0 else None
+
+
+cdef class WinogradWeights(Packed):
+    """Filters transformed for one form: [group, panel, point, input channel, panel's columns]."""
+
+    def __init__(self, FloatWeights direct not None, int taps, int form):
+        cdef float factors[36][25]
+        cdef Matrix matrix = direct.matrix, panel
+        cdef int64_t size, index, point, _
+        self.form = range(FORM_COUNT)[form]
+        rows = filter_transform(FORMS[self.form].points, FORMS[self.form].taps)
+        if FORMS[self.form].is_square:
+            rows = [[a * b for a in down for b in across] for across in rows for down in rows]
+        cdef int64_t points = len(rows)
+        for point in range(points):
+            for index in range(taps):
+                factors[point][index] = rows[point][index]
+        self.storage = Storage(checked_product(4 * form_size(&matrix, taps, points), direct.count))
+        cdef float *target = <float *>self.storage.data
+        with nogil:
+            for _ in range(direct.count):
+                for index in range(panel_count(&matrix)):
+                    panel = panels_of(&matrix, index, index + 1)
+                    size = form_size(&panel, taps, 1)
+                    for point in range(points):
+                        ops.combine(target, <float *>panel.data, factors[point], taps, size)
+                        target += size
+                matrix.data = <char *>matrix.data + packed_size(&matrix)
+
+    def layout(self):
+        return self.form
+
+    def adopt(self, layout, Storage storage not None):
+        self.form, self.storage = layout, storage
+
+
 cdef class Winograd:
-    def __init__(self, Weights direct not None, int64_t taps):
-        self.direct, self.taps, self.storages = direct, taps, []
+    def __init__(self, FloatWeights direct not None, int64_t taps, WinogradWeights expected=None):
+        self.direct, self.taps, self.forms = direct, taps, []
+        if expected is not None:
+            self.keep(expected)
+
+    cdef int keep(self, WinogradWeights weights) except -1:
+        if self.transformed[weights.form] == NULL:  # another call may have been quicker
+            self.forms.append(weights)
+            store_pointer(&self.transformed[weights.form], <float *>weights.storage.data)
+        return 0
 
     cdef int prepare(self, Call *call, const Filtering *f, Tiles *tiles) except -1 nogil:
-        cdef Tiles candidate
-        cdef int form, chosen = -1
-        tiles.points = 0
-        if min(f.inputs, f.outputs) < MIN_CHANNELS or not arrange(&f.geometry, &candidate):
+        cdef int form = choose_form(f, tiles)
+        if form < 0:
             return 0
-        cdef int64_t images = candidate.count
-        cdef double cost, least = cycles(f, f.geometry.batch * f.geometry.output_pixels, self.taps)
-        for form in range(FORM_COUNT):
-            if (FORMS[form].is_square == candidate.is_square
-                    and FORMS[form].taps == candidate.x.taps):
-                cut_into_tiles(&candidate, FORMS[form].points, images)
-                cost = cycles(f, candidate.count, point_count(&candidate))
-                cost += (TRANSFORM_CYCLES * candidate.count * point_count(&candidate)
-                         * (ceil_div(f.inputs, LANES) + ceil_div(f.outputs, LANES)))
-                if cost < least:
-                    tiles[0], chosen, least = candidate, form, cost
-        if chosen < 0:
-            return 0
-        if load_pointer(&self.transformed[chosen]) == NULL:
+        if load_pointer(&self.transformed[form]) == NULL:
             with gil:
-                self.transform_weights(chosen)
-        tiles.weights = self.transformed[chosen]
+                self.keep(WinogradWeights(self.direct, self.taps, form))
+        tiles.weights = self.transformed[form]
         divide_work(tiles, f, &self.direct.matrix, self.direct.count, call.threads)
         call.scratch_size = checked_product(4 * worker_floats(tiles, f, &self.direct.matrix),
                                             call.threads)
-        return 0
-
-    cdef int transform_weights(self, int form) except -1:
-        """Lays them out as [group, panel, point, input channel, the panel's columns]."""
-        cdef float factors[25]
-        cdef Matrix matrix = self.direct.matrix, panel
-        cdef int64_t size, index
-        rows = filter_transform(FORMS[form].points, FORMS[form].taps)
-        if FORMS[form].is_square:
-            rows = [[a * b for a in down for b in across] for across in rows for down in rows]
-        cdef Storage storage = Storage(
-            checked_product(4 * form_size(&matrix, self.taps, len(rows)), self.direct.count)
-        )
-        cdef float *target = <float *>storage.data
-        for _ in range(self.direct.count):
-            for index in range(panel_count(&matrix)):
-                panel = panels_of(&matrix, index, index + 1)
-                size = form_size(&panel, self.taps, 1)
-                for row in rows:
-                    for tap, factor in enumerate(row):
-                        factors[tap] = factor
-                    ops.combine(target, <float *>panel.data, factors, self.taps, size)
-                    target += size
-            matrix.data = <char *>matrix.data + packed_size(&matrix)
-        if self.transformed[form] == NULL:  # another call may have been quicker
-            self.storages.append(storage)
-            store_pointer(&self.transformed[form], <float *>storage.data)
         return 0
 
     cdef void run(self, const Call *call, const Filtering *f, const Tiles *tiles,

@@ -1,11 +1,12 @@
 from typing import Any
 
 from numpy.typing import NDArray
-from ortpy._kernels.runtime.core import Kernel
+
+from ortpy._kernels.runtime.core import Kernel, Packed
 
 def integer_block(bits: int, block: int) -> int: ...
 
-class Weights:
+class BlockWeights(Packed):
     def __init__(
         self,
         levels: NDArray[Any],
@@ -18,5 +19,7 @@ class Weights:
 class QuantiseBlocks(Kernel):
     def __init__(self, depth: int, block: int, bits: int) -> None: ...
 
-class Product(Kernel):
-    def __init__(self, weights: Weights, bias: NDArray[Any] | None, quantised: bool) -> None: ...
+class BlockGemm(Kernel):
+    def __init__(
+        self, weights: BlockWeights, bias: NDArray[Any] | None, quantised: bool
+    ) -> None: ...

@@ -4,13 +4,14 @@
 from libc.stdint cimport int64_t
 
 from ortpy._kernels.runtime.core cimport (
-    FLOAT32, UINT8, Call, Epilogue, Isa, Kernel, Storage, Tensor, active_extensions, active_isa,
-    ceil_div, checked_product, describe, expect_type, parallel_for, parallel_ranges, round_up, span,
+    FLOAT32, UINT8, Call, Epilogue, Isa, Kernel, Packed, Storage, Tensor, active_extensions,
+    active_isa, ceil_div, checked_product, describe, expect_type, parallel_for, parallel_ranges,
+    round_up, span,
 )
 from ortpy._kernels.gemm.float_gemm cimport (
-    Matrix, Product as FloatProduct, layout, multiply_alone, product,
+    Matrix, Product, layout as float_layout, multiply_alone, product,
 )
-from ortpy._kernels.tensor.quantise cimport shape_columns, share_of, writable
+from ortpy._kernels.tensor.quantise cimport shape_columns, share_of
 
 import numpy as np
 
@@ -76,16 +77,15 @@ cdef object by_panel(array):
     return array.reshape(-1, ops.panel_width, *array.shape[1:]).transpose(0, 2, 3, 1)
 
 
-cdef class Weights:
+cdef class BlockWeights(Packed):
     """`levels` is uint8 [columns, blocks, bytes], and `scales` and `zeros` are [columns, blocks].
 
     Without `zeros`, the zero point is the middle level.
     """
-    cdef BlockLayout layout
-    cdef Storage storage
+    cdef BlockLayout blocks
 
     def __init__(self, levels, scales, zeros, int bits, int64_t depth):
-        cdef BlockLayout *m = &self.layout
+        cdef BlockLayout *m = &self.blocks
         cdef int64_t size = levels.shape[2]
         m.bits, m.depth, m.columns, m.blocks = bits, depth, levels.shape[0], levels.shape[1]
         m.block = size * 8 // bits if bits in (4, 8) else 0
@@ -101,9 +101,15 @@ cdef class Weights:
         m.header_size = header[0, 0].nbytes
         m.panel_size = m.blocks * (m.header_size + size * ops.panel_width)
         self.storage = Storage(len(words) * m.panel_size)
-        memory = writable(self.storage, np.uint32).reshape(len(words), m.blocks, -1)
+        memory = np.frombuffer(self.storage, np.uint32).reshape(len(words), m.blocks, -1)
         memory[:, :, :m.header_size // 4] = header.reshape(len(words), m.blocks, -1).view(np.uint32)
         memory[:, :, m.header_size // 4:].reshape(words.shape)[...] = words
+
+    def layout(self):
+        return self.blocks
+
+    def adopt(self, layout, Storage storage not None):
+        self.blocks, self.storage = layout, storage
 
 
 cdef int expect_depth(const Tensor *x, int dtype, int64_t depth) except -1 nogil:
@@ -133,7 +139,7 @@ cdef void quantise_rows(void *context, int64_t begin, int64_t end, int worker) n
 
 
 cdef class QuantiseBlocks(Kernel):
-    """Turns the last axis into blocks of int8, in the form that Product takes for such weights."""
+    """Turns the last axis into blocks of int8, as BlockGemm takes it for such weights."""
     cdef Rows rows
 
     def __init__(self, int64_t depth, int block, int bits):
@@ -189,14 +195,14 @@ cdef void multiply_expanded(Plan *p, const char *panel, int64_t row, int64_t row
                             float *scratch) noexcept nogil:
     cdef BlockLayout *m = &p.product.layout
     cdef const Epilogue *epilogue = p.product.epilogue
-    cdef Matrix b = layout(m.depth, min(p.width, m.columns - column))
+    cdef Matrix b = float_layout(m.depth, min(p.width, m.columns - column))
     cdef float *y = p.product.y + row * m.columns + column
     cdef int64_t i
     b.data = scratch
     for i in range(ceil_div(b.columns, ops.panel_width)):
         ops.expand(m, panel + i * m.panel_size, scratch + i * ops.panel_width, b.width,
                    b.width - i * ops.panel_width)
-    cdef FloatProduct floats = product(
+    cdef Product floats = product(
         <float *>p.product.x + row * m.depth, m.depth, rows, &b, y, m.columns
     )
     floats.bias = p.product.bias + column
@@ -205,15 +211,15 @@ cdef void multiply_expanded(Plan *p, const char *panel, int64_t row, int64_t row
         epilogue.whole(epilogue, y, m.columns, row, rows, column, b.columns)
 
 
-cdef class Product(Kernel):
+cdef class BlockGemm(Kernel):
     """Takes float32, or with `quantised` the output of QuantiseBlocks."""
-    cdef Weights weights
+    cdef BlockWeights weights
     cdef bytes bias
     cdef BlockProduct product
     cdef bint quantised
 
-    def __init__(self, Weights weights not None, bias, bint quantised):
-        cdef BlockLayout m = weights.layout
+    def __init__(self, BlockWeights weights not None, bias, bint quantised):
+        cdef BlockLayout m = weights.blocks
         if quantised and integer_block(m.bits, m.block) != m.block:
             raise errors.InvalidGraph("these weights cannot be multiplied with integers")
         padded = np.zeros(round_up(m.columns, ops.panel_width), np.float32)

@@ -2,7 +2,7 @@
 
 from libc.stdint cimport int64_t
 
-from ortpy._kernels.runtime.core cimport Call, Epilogue, Storage
+from ortpy._kernels.runtime.core cimport Call, Epilogue, Packed
 
 
 cdef extern from "micro/gemm.h" nogil:
@@ -51,10 +51,9 @@ cdef struct Product:
 
 
 # Constant matrices, packed once. Those that lose nothing by it are stored in 16 bits.
-cdef class Weights:
+cdef class FloatWeights(Packed):
     cdef Matrix matrix
     cdef readonly int64_t count
-    cdef Storage storage
 
 
 cdef int64_t l2_cache_bytes() noexcept nogil

@@ -2,13 +2,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from ortpy._kernels.runtime.core import Packed
+
 HAS_BFLOAT16: bool
 
 def peak_gflops(seconds: float = 0.02) -> float: ...
 
-class Weights:
+class FloatWeights(Packed):
     count: int
-    size: int
     def __init__(
         self, array: NDArray[Any], taps: int = 1, may_narrow: bool = True, paired: bool = False
     ) -> None: ...

@@ -8,8 +8,8 @@ from libc.stdlib cimport free, malloc
 cimport numpy as cnp
 
 from ortpy._kernels.runtime.core cimport (
-    CPU_BFLOAT16, Isa, active_extensions, active_isa, ceil_div, checked_product, now, parallel_for,
-    round_up,
+    CPU_BFLOAT16, Isa, Storage, active_extensions, active_isa, ceil_div, checked_product, now,
+    parallel_for, round_up,
 )
 
 import numpy as np
@@ -156,21 +156,24 @@ cdef void pack(const Matrix *matrix, const float *source, int64_t k_stride, int6
 
 
 cdef Format narrowest_format(cnp.ndarray matrices):
-    cdef int64_t panels = matrices.shape[2] // (ops.lanes * ops.max_vectors)
-    if matrices.size >= MIN_NARROW_ELEMENTS and panels >= 4:  # the last panel is padded
-        values = matrices.ravel("K")
-        if ops.is_exact(<float *>cnp.PyArray_DATA(values), values.size, FORMAT_BFLOAT16):
+    cdef int64_t panels = matrices.shape[2] // (ops.lanes * ops.max_vectors), size = matrices.size
+    if size < MIN_NARROW_ELEMENTS or panels < 4:  # the last panel is padded
+        return FORMAT_FLOAT32
+    if matrices.itemsize == 2:
+        return FORMAT_FLOAT16 if matrices.dtype == np.float16 else FORMAT_BFLOAT16
+    cdef cnp.ndarray dense = np.require(matrices, "f4", "A").ravel("K")
+    cdef const float *values = <const float *>dense.data
+    with nogil:
+        if ops.is_exact(values, size, FORMAT_BFLOAT16):
             return FORMAT_BFLOAT16
-        if ops.is_exact(<float *>cnp.PyArray_DATA(values), values.size, FORMAT_FLOAT16):
-            return FORMAT_FLOAT16
-    return FORMAT_FLOAT32
+        return FORMAT_FLOAT16 if ops.is_exact(values, size, FORMAT_FLOAT16) else FORMAT_FLOAT32
 
 
-cdef class Weights:
-    """Packs a float32 array of [depth, columns] or [count, depth, columns], with any strides."""
+cdef class FloatWeights(Packed):
+    """Packs [depth, columns] or [count, depth, columns]: floats of 32 or 16 bits, any strides."""
 
     def __init__(self, array, int64_t taps=1, bint may_narrow=True, bint paired=False):
-        cdef cnp.ndarray matrices = np.require(np.array(array, copy=False, ndmin=3), "f4", "A")
+        cdef cnp.ndarray matrices = np.array(array, copy=False, ndmin=3)
         if matrices.ndim != 3 or taps < 1 or matrices.shape[1] % taps:
             raise ValueError(f"cannot pack weights of shape {array.shape} with {taps} taps")
         self.count = matrices.shape[0]
@@ -184,33 +187,59 @@ cdef class Weights:
             self.matrix.width = ops.lanes * ops.max_vectors
         self.storage = Storage(checked_product(self.count, packed_size(&self.matrix)))
         self.matrix.data = self.storage.data
+        if self.matrix.format != FORMAT_FLOAT32 and matrices.itemsize == 2:
+            copy_halves(self, matrices.view(np.uint16), taps)
+        elif matrices.size:
+            pack_floats(self, np.require(matrices, "f4", "A"), taps)
 
-        cdef Matrix matrix = self.matrix
-        cdef int64_t index, k_stride = matrices.strides[1] // 4, n_stride = matrices.strides[2] // 4
-        for index in range(self.count if matrices.size else 0):
-            source = <const float *>(matrices.data + index * matrices.strides[0])
-            if matrix.format == FORMAT_FLOAT32:
-                pack(&matrix, source, k_stride, n_stride, taps)
+    def layout(self):
+        cdef Matrix m = self.matrix
+        return self.count, m.depth, m.columns, m.width, m.format, m.paired
+
+    def adopt(self, layout, Storage storage not None):
+        cdef Matrix *m = &self.matrix
+        self.count, m.depth, m.columns, m.width, m.format, m.paired = layout
+        self.storage, m.data = storage, storage.data
+
+
+cdef copy_halves(FloatWeights weights, halves, int64_t taps):
+    cdef Matrix m = weights.matrix
+    shape = weights.count, panel_count(&m), taps, m.depth // taps, m.width
+    memory = np.frombuffer(weights.storage, np.uint16).reshape(weights.count, -1)
+    panels = memory[:, :panel_count(&m) * m.depth * m.width].reshape(shape)
+    by_tap = halves.reshape(weights.count, -1, taps, m.columns).swapaxes(1, 2)
+    panels[:, panel_count(&m) - 1] = 0
+    for index in range(panel_count(&m)):
+        columns = by_tap[..., index * m.width:(index + 1) * m.width]
+        panels[:, index, :, :, :columns.shape[3]] = columns
+
+
+cdef pack_floats(FloatWeights weights, cnp.ndarray matrices, int64_t taps):
+    cdef Matrix matrix = weights.matrix
+    cdef int64_t index, k_stride = matrices.strides[1] // 4, n_stride = matrices.strides[2] // 4
+    cdef bint narrows = matrix.format != FORMAT_FLOAT32
+    cdef cnp.ndarray wide = np.empty(narrows * matrix.depth * matrix.width, np.float32)
+    cdef const float *source
+    for index in range(weights.count):
+        source = <const float *>(matrices.data + index * matrices.strides[0])
+        with nogil:
+            if narrows:
+                pack_narrow(&matrix, source, k_stride, n_stride, taps, <float *>wide.data)
             else:
-                pack_narrow(&matrix, source, k_stride, n_stride, taps)
-            matrix.data = <char *>matrix.data + packed_size(&matrix)
-
-    @property
-    def size(self):
-        return self.storage.size
+                pack(&matrix, source, k_stride, n_stride, taps)
+        matrix.data = <char *>matrix.data + packed_size(&matrix)
 
 
-cdef int pack_narrow(const Matrix *matrix, const float *source, int64_t k_stride, int64_t n_stride,
-                     int64_t taps) except -1:
+cdef void pack_narrow(const Matrix *matrix, const float *source, int64_t k_stride, int64_t n_stride,
+                      int64_t taps, float *wide) noexcept nogil:
+    """`wide` has room for one panel."""
     cdef int64_t index, count = matrix.depth * matrix.width
-    cdef cnp.ndarray wide = np.empty(count, np.float32)
     cdef Matrix panel
     for index in range(panel_count(matrix)):
         panel = panels_of(matrix, index, index + 1)
-        ops.pack(<float *>wide.data, matrix.width, source + index * matrix.width * n_stride,
-                 k_stride, n_stride, matrix.depth, panel.columns, taps)
-        ops.narrow(<uint16_t *>panel.data, <float *>wide.data, count, <Format>matrix.format)
-    return 0
+        ops.pack(wide, matrix.width, source + index * matrix.width * n_stride, k_stride, n_stride,
+                 matrix.depth, panel.columns, taps)
+        ops.narrow(<uint16_t *>panel.data, wide, count, <Format>matrix.format)
 
 
 cdef void round_to_bfloat16(void *to, const float *values, int64_t count) noexcept nogil:

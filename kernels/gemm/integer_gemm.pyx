@@ -13,7 +13,7 @@ from ortpy._kernels.runtime.core cimport (
     parallel_for, parallel_ranges, reuse, round_up, same_shape, span,
 )
 from ortpy._kernels.gemm.integer_weights cimport (
-    EXCESS_WINDOW, POSITIONS, WORD, Format, Packer, Weights,
+    EXCESS_WINDOW, POSITIONS, WORD, Format, Packer, IntegerWeights,
 )
 from ortpy._kernels.tensor.quantise cimport (
     ByteSum, Levels, byte_sum, expect_one, flip_of, read_levels, shape_columns, share_of,
@@ -70,9 +70,17 @@ cdef extern from "micro/integer_gemm.h" nogil:
 
 cdef const IntegerGemmOps *ops = integer_gemm_with(active_isa(), active_extensions())
 
-FORMAT = Format(ops.lanes, ops.panel_width, ops.value_size, ops.has_byte_dot, not ops.signed_x)
-(<Format>FORMAT).pack_with_excess = ops.pack_with_excess
 INPUT_TYPE = INT8 if ops.signed_x else UINT8  # the one that needs no conversion
+
+
+cdef class IntegerFormat(Format):
+    """The layout that this CPU's instructions need."""
+
+    def __init__(self):
+        self.lanes, self.panel_width, self.value_size = ops.lanes, ops.panel_width, ops.value_size
+        self.has_byte_dot, self.has_fast_pairs = ops.has_byte_dot, not ops.signed_x
+        self.pack_with_excess = ops.pack_with_excess
+
 
 cdef enum:
     X, X_ZERO, X_SCALE, RESIDUAL  # the kernel's inputs
@@ -250,25 +258,23 @@ cdef void step_by_patches(Plan *p) noexcept nogil:
     g.output_pixels = g.axes[0].output * g.axes[1].output
 
 
-cdef class Product(Kernel):
+cdef class IntegerGemm(Kernel):
     """Takes x, and optionally its zero point, a factor for the scales, and a residual.
 
     It gives the int32 sums; with `scales`, float32 sums * scales + bias; and with `output` that
     quantised. `addition` holds the grids of the residual and of its sum with that output.
     """
-    cdef Weights weights
+    cdef IntegerWeights weights
     cdef Window window
     cdef object factors
     cdef IntegerProduct product
     cdef int dtype, residual_type
     overwrites_residual = True
 
-    def __init__(self, Weights weights not None, Window window=None, scales=None, bias=None,
+    def __init__(self, IntegerWeights weights not None, Window window=None, scales=None, bias=None,
                  output=None, addition=None):
         cdef IntegerProduct *p = &self.product
         cdef int64_t padded = weights.padded_columns
-        if weights.format is not FORMAT:
-            raise errors.InvalidGraph("the weights were packed for other instructions")
         if weights.rank != (0 if window is None else window.rank):
             raise errors.InvalidGraph("the weights and the window differ in rank")
         self.weights, self.window = weights, window

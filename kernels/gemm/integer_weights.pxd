@@ -2,7 +2,7 @@
 
 from libc.stdint cimport int16_t, int32_t, int64_t
 
-from ortpy._kernels.runtime.core cimport Storage
+from ortpy._kernels.runtime.core cimport Packed
 from ortpy._kernels.conv.window cimport MAX_SPATIAL
 
 cdef extern from "micro/integer_gemm.h":
@@ -25,9 +25,8 @@ cdef class Format:
     cdef Packer pack_with_excess  # or NULL
 
 
-cdef class Weights:
-    cdef Format format
-    cdef Storage storage
+cdef class IntegerWeights(Packed):
+    cdef Format format  # only while packing
     cdef const int32_t *sums  # `padded_columns` of them, and then as many zero points
     cdef const char *panels
     cdef const int64_t *panel_starts  # in bytes from `panels`, and then where the last one ends

@@ -2,9 +2,11 @@ from typing import Any
 
 from numpy.typing import ArrayLike, NDArray
 
+from ortpy._kernels.runtime.core import Packed
+
 class Format: ...
 
-class Weights:
+class IntegerWeights(Packed):
     def __init__(
         self,
         format: Format,

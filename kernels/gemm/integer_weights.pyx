@@ -2,8 +2,7 @@
 
 from libc.stdint cimport INT32_MAX
 
-from ortpy._kernels.runtime.core cimport ceil_div, round_up
-from ortpy._kernels.tensor.quantise cimport writable
+from ortpy._kernels.runtime.core cimport Storage, ceil_div, round_up
 
 import numpy as np
 
@@ -22,13 +21,10 @@ FEWEST_PATCH_CHANNELS = {True: 32, False: 16}
 
 
 cdef class Format:
-    def __init__(self, int lanes, int panel_width, int value_size, bint has_byte_dot,
-                 bint has_fast_pairs):
-        self.lanes, self.panel_width, self.value_size = lanes, panel_width, value_size
-        self.has_byte_dot, self.has_fast_pairs = has_byte_dot, has_fast_pairs
+    pass
 
 
-cdef class Weights:
+cdef class IntegerWeights(Packed):
     """Packs `weights`, [columns, *taps, channels of a group], with a zero point for each column.
 
     `is_compact` says that no axis is dilated, and `is_unstrided` that none has a stride.
@@ -73,6 +69,33 @@ cdef class Weights:
         patch_panels = [] if patch_words is None else plain_panels(self, patch_words)
         store(self, panels, patch_panels, sums, zeros)
 
+    def layout(self):
+        cdef const char *base = <const char *>self.storage.data
+        return (
+            self.columns, self.padded_columns, self.channels, self.groups, self.group_channels,
+            self.group_columns, self.run_count, self.run_length, self.run_steps, self.taps,
+            self.rank, self.depthwise, self.joins_taps, self.has_zeros, self.has_excess,
+            self.panels - base, self.patch_panels - base if self.patch_panels != NULL else 0,
+        )
+
+    def adopt(self, layout, Storage storage not None):
+        (
+            self.columns, self.padded_columns, self.channels, self.groups, self.group_channels,
+            self.group_columns, self.run_count, self.run_length, self.run_steps, taps,
+            self.rank, self.depthwise, self.joins_taps, self.has_zeros, self.has_excess,
+            panels_at, patches_at,
+        ) = layout
+        self.taps[:] = taps
+        point_into(self, storage, panels_at, patches_at)
+
+
+cdef point_into(IntegerWeights w, Storage storage, int64_t panels_at, int64_t patches_at):
+    """Offsets are in bytes; `patches_at` is 0 if there are no patch panels."""
+    w.storage, w.sums = storage, <int32_t *>storage.data
+    w.panel_starts = <int64_t *>(w.sums + 2 * w.padded_columns)
+    w.panels = <char *>storage.data + panels_at
+    w.patch_panels = <char *>storage.data + patches_at if patches_at else NULL
+
 
 cdef object words_of(runs, int value_size):
     """[columns, runs, values] as int32 [columns, steps], with each run filling whole words."""
@@ -97,7 +120,7 @@ cdef object transformed(Format format, filters, zeros):
     return words_of(positions, 2)
 
 
-cdef list panel_columns(Weights w):
+cdef list panel_columns(IntegerWeights w):
     """A slice for each panel of each group."""
     cdef int64_t width = w.format.panel_width, group, first
     return [
@@ -107,7 +130,7 @@ cdef list panel_columns(Weights w):
     ]
 
 
-cdef list plain_panels(Weights w, words):
+cdef list plain_panels(IntegerWeights w, words):
     """Each is int32 [steps, columns], with the columns in whole vectors."""
     panels = []
     for columns in panel_columns(w):
@@ -119,7 +142,7 @@ cdef list plain_panels(Weights w, words):
     return panels
 
 
-cdef list panels_with_excess(Weights w, runs, zeros):
+cdef list panels_with_excess(IntegerWeights w, runs, zeros):
     cdef int64_t windows = w.run_count * ceil_div(w.run_length, EXCESS_WINDOW), size
     if windows * EXCESS_WINDOW > INT32_MAX:
         raise errors.InvalidGraph(f"a filter of {runs[0].size} weights is too large")
@@ -134,17 +157,15 @@ cdef list panels_with_excess(Weights w, runs, zeros):
     return panels
 
 
-cdef store(Weights w, list panels, list patch_panels, sums, zeros):
+cdef store(IntegerWeights w, list panels, list patch_panels, sums, zeros):
     """All in the order of use, since a kernel fetches whatever follows what it is reading."""
     cdef int64_t starts_at = 2 * w.padded_columns
     cdef int64_t at = starts_at + round_up(2 * (len(panels) + 1), 16)
     cdef int64_t panels_at = at + sum([panel.size for panel in patch_panels])
     starts = np.cumsum([0] + [panel.nbytes for panel in panels], dtype=np.int64)
-    w.storage = Storage(panels_at * WORD + starts[len(panels)])
-    w.sums = <int32_t *>w.storage.data
-    w.panel_starts, w.panels = <int64_t *>(w.sums + starts_at), <char *>(w.sums + panels_at)
-    w.patch_panels = <char *>(w.sums + at) if patch_panels else NULL
-    memory = writable(w.storage, np.int32)
+    point_into(w, Storage(panels_at * WORD + starts[len(panels)]), panels_at * WORD,
+               at * WORD if patch_panels else 0)
+    memory = np.frombuffer(w.storage, np.int32)
     memory[:at] = 0
     memory[:w.columns], memory[w.padded_columns:][:w.columns] = sums, zeros
     memory[starts_at:][:2 * len(starts)] = starts.view(np.int32)

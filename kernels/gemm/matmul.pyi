@@ -1,13 +1,13 @@
-from ortpy._kernels.gemm.float_gemm import Weights
+from ortpy._kernels.gemm.float_gemm import FloatWeights
 from ortpy._kernels.runtime.core import Kernel
 
 class Linear(Kernel):
-    weights: Weights
+    weights: FloatWeights
     overwrites_residual: bool
-    def __init__(self, weights: Weights) -> None: ...
+    def __init__(self, weights: FloatWeights) -> None: ...
 
 class JoinedLinear(Linear):
-    def __init__(self, weights: Weights, piece: int) -> None: ...
+    def __init__(self, weights: FloatWeights, piece: int) -> None: ...
 
 class PairUp(Kernel): ...
 

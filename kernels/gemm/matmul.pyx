@@ -7,7 +7,7 @@ from ortpy._kernels.runtime.core cimport (
     parallel_ranges, same_shape, set_shape, span,
 )
 from ortpy._kernels.gemm.float_gemm cimport (
-    Matrix, Product, Weights, layout, multiply, multiply_alone, pack, packed_size, panel_count,
+    Matrix, Product, FloatWeights, layout, multiply, multiply_alone, pack, packed_size, panel_count,
     panels_of, product, round_to_bfloat16,
 )
 
@@ -47,10 +47,10 @@ cdef int shape_result(Call *call, const Tensor *a, const Tensor *bias,
 
 cdef class Linear(Kernel):
     """Inputs: a, and optionally a bias with one value for each column."""
-    cdef readonly Weights weights
+    cdef readonly FloatWeights weights
     overwrites_residual = True
 
-    def __init__(self, Weights weights not None):
+    def __init__(self, FloatWeights weights not None):
         self.weights, self.flushes_denormals = weights, True
 
     cdef int prepare(self, Call *call) except -1 nogil:
@@ -77,7 +77,7 @@ cdef class JoinedLinear(Linear):
     """Inputs: a bias, then the parts of a concatenation along the last axis."""
     cdef int64_t piece
 
-    def __init__(self, Weights weights not None, int64_t piece):
+    def __init__(self, FloatWeights weights not None, int64_t piece):
         super().__init__(weights)
         if piece < 1 or weights.matrix.depth < piece:
             raise ValueError("a piece must lie within the depth")

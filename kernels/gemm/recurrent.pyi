@@ -1,5 +1,5 @@
 from ortpy._kernels.gemm.byte_product import ByteProduct
-from ortpy._kernels.gemm.float_gemm import Weights
+from ortpy._kernels.gemm.float_gemm import FloatWeights
 from ortpy._kernels.runtime.core import Kernel
 
 ACTIVATIONS: tuple[str, ...]
@@ -16,5 +16,5 @@ class Recurrent(Kernel):
         clip: float,
         input_forget: bool,
         resets_first: bool,
-        packed: tuple[Weights, ...] | tuple[ByteProduct, ...],
+        packed: tuple[FloatWeights, ...] | tuple[ByteProduct, ...],
     ) -> None: ...

@@ -17,7 +17,7 @@ from ortpy._kernels.runtime.core cimport (
     set_shape,
 )
 from ortpy._kernels.gemm.float_gemm cimport (
-    Matrix, Product, Weights, layout, multiply, multiply_alone, pack, packed_size, panel_count,
+    Matrix, Product, FloatWeights, layout, multiply, multiply_alone, pack, packed_size, panel_count,
     panels_of, product,
 )
 
@@ -128,9 +128,9 @@ cdef class Recurrent(Kernel):
                     raise ValueError("the recurrent weights do not fit the cell")
                 job.byte_products[i] = <PyObject *><ByteProduct?>packed[i]
         elif packed:
-            job.input_weights = (<Weights?>packed[0]).matrix
+            job.input_weights = (<FloatWeights?>packed[0]).matrix
             for i in range(1 + job.resets_first):
-                job.recurrent[i] = (<Weights?>packed[1 + i]).matrix
+                job.recurrent[i] = (<FloatWeights?>packed[1 + i]).matrix
 
     cdef int prepare(self, Call *call) except -1 nogil:
         cdef Job *job = <Job *>call.plan

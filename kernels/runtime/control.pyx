@@ -308,10 +308,12 @@ cdef class Scan(Repetition):
 
 
 cdef class Invoker:
-    """Runs programs as part of a call that is under way: `invoke(program, arguments)`."""
+    """Runs a Driver's programs as part of a call that is under way: `invoke(index, arguments)`."""
     cdef Frame *frame
+    cdef tuple programs
 
-    def __call__(self, Program program not None, list arguments):
+    def __call__(self, index, list arguments):
+        cdef Program program = <Program?>self.programs[index]
         cdef Frame *frame = self.frame
         cdef int i, count = program.input_count + program.output_count
         if frame == NULL:
@@ -335,9 +337,10 @@ cdef class Invoker:
 cdef class Driver(Kernel):
     """As a NumpyKernel, but calls `function(invoke, *inputs)`, which returns a list."""
     cdef readonly object function
+    cdef readonly tuple programs
 
-    def __init__(self, function):
-        self.function = function
+    def __init__(self, function, *programs):
+        self.function, self.programs = function, programs
 
     cdef int run(self, Call *call) except -1 nogil:
         return self.drive(call)
@@ -346,7 +349,7 @@ cdef class Driver(Kernel):
         cdef Invoker invoke = Invoker()
         cdef int i
         inputs = [to_python(call.inputs[i]) for i in range(call.input_count)]
-        invoke.frame = call.frame
+        invoke.frame, invoke.programs = call.frame, self.programs
         try:
             with np.errstate(all="ignore"):
                 results = self.function(invoke, *inputs)

@@ -93,7 +93,7 @@ cdef struct Call:
     const Epilogue *epilogue  # or NULL; set only for operators registered with takes_epilogue
     int64_t scratch_size  # in bytes, set by `prepare`
     char *scratch  # 64-byte aligned, valid during `run`
-    int64_t plan[PLAN_WORDS]  # for `prepare` to leave a struct in, for `run`
+    int64_t plan[PLAN_WORDS]  # where `prepare` leaves a struct for `run` to read
 
 
 cdef class Kernel:
@@ -108,10 +108,18 @@ cdef class Kernel:
     cdef int run(self, Call *call) except -1 nogil
 
 
-# Long-lived memory for packed weights: aligned, on huge pages, and not cleared.
+# Long-lived memory for packed weights: aligned, and not cleared. Python sees it as a buffer.
 cdef class Storage:
     cdef void *data
     cdef readonly int64_t size
+    cdef object mapped  # the owner of `data`, if that is part of a cache entry and so read-only
+
+
+# Weights in the order in which a kernel reads them. A subclass packs in `__init__`, on any thread,
+# and keeps all its bytes in `storage`. The cache stores those and the plain numbers that
+# `layout()` returns. It restores them with `adopt(layout, storage)`, in place of `__init__`.
+cdef class Packed:
+    cdef readonly Storage storage
 
 
 ctypedef void (*Task)(void *context, int64_t task, int worker) noexcept nogil

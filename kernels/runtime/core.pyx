@@ -1,11 +1,13 @@
 # distutils: sources = kernels/native/arena.c kernels/native/cpu.c kernels/native/threads.c
 """Tensors, buffers, checked sizes and threads: what every kernel stands on."""
 
+from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
+cimport cython
 cimport numpy as cnp
 
 import os
@@ -318,16 +320,43 @@ cdef bint reuse(Call *call, int input_index, Tensor *output) noexcept nogil:
     return True
 
 
+@cython.no_gc_clear  # `__dealloc__` needs `mapped`
 cdef class Storage:
-    def __cinit__(self, int64_t size):
+    def __init__(self, int64_t size):
         self.data = arena_take(ARENA_WEIGHTS, size) if size >= 0 else NULL
         if self.data == NULL:
             raise errors.RuntimeException(f"out of memory for {size:,} bytes of weights")
         self.size = size
 
+    @staticmethod
+    def over(cnp.ndarray mapped not None):
+        """The bytes of an array, without a copy."""
+        cdef Storage storage = Storage.__new__(Storage)
+        if not cnp.PyArray_ISCONTIGUOUS(mapped) or <size_t>mapped.data % 64:
+            raise ValueError("packed weights must be dense and aligned")
+        storage.data, storage.size, storage.mapped = mapped.data, mapped.nbytes, mapped
+        return storage
+
+    def __getbuffer__(self, Py_buffer *view, int flags):
+        PyBuffer_FillInfo(view, self, self.data, self.size, self.mapped is not None, flags)
+
     def __dealloc__(self):
-        if self.data != NULL:
+        if self.data != NULL and self.mapped is None:
             arena_give(ARENA_WEIGHTS, self.data, self.size)
+
+
+cdef class Packed:
+    """By itself, a dense and aligned copy of an array."""
+
+    def __init__(self, array):
+        self.storage = Storage(array.nbytes)
+        np.frombuffer(self.storage, array.dtype).reshape(array.shape)[...] = array
+
+    def layout(self):
+        return ()
+
+    def adopt(self, layout, Storage storage not None):
+        self.storage = storage
 
 
 cdef class Kernel:

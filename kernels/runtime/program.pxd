@@ -12,7 +12,8 @@ cdef struct Step:
 
 cdef class Program:
     cdef readonly int input_count, output_count
-    cdef readonly list kernels, labels
+    cdef readonly list kernels
+    cdef readonly object labels
     cdef Step *steps
     cdef Tensor *constants
     cdef int *results

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ortpy._kernels.runtime.core import Kernel
@@ -16,10 +16,11 @@ class Program:
     input_count: int
     output_count: int
     kernels: list[Kernel]
-    labels: list[Any]
+    labels: Sequence[Any]
     def __init__(
         self,
-        steps: list[tuple[Kernel, Any, list[int], list[int], list[int]]],
+        steps: list[tuple[Kernel, list[int], list[int], list[int]]],
+        labels: Sequence[Any],
         constants: list[Any],
         input_count: int,
         results: list[int],

@@ -143,7 +143,8 @@ cdef int execute(Kernel kernel, Call *call) except -1 nogil:
         return run_fallback(<PyObject *>kernel.fallback, call)
     for i in range(call.output_count):
         output = call.outputs[i]
-        # It would pass for one that `run` shapes, and have a kernel run on empty tensors.
+        # An output that `prepare` left unshaped counts as work for `run`. If it shaped the first,
+        # this one is surplus, and `run` could be started on tensors that are all empty.
         if output.dtype == ABSENT and call.outputs[0].dtype != ABSENT:
             refuse_extra_outputs()
         has_work |= output.dtype == ABSENT or output.size > 0
@@ -176,15 +177,16 @@ cdef int notify(Call *call, PyObject *program, int step, int64_t start,
 
 
 cdef class Program:
-    """Steps are (kernel, label, inputs, outputs, slots to release). Arguments fill the first slots.
+    """Steps are (kernel, inputs, outputs, slots to release). Arguments fill the first slots.
 
-    A label means nothing here: it is handed back to observers and with failures.
+    `labels[i]` means nothing here: it is handed back to observers and with failures of step i.
     """
 
-    def __init__(self, list steps, list constants, int input_count, list results, int slot_count):
+    def __init__(self, list steps, labels, list constants, int input_count, list results,
+                 int slot_count):
         cdef Step *step
         cdef int i
-        self.kernels, self.labels = [], []
+        self.kernels, self.labels = [], labels
         self.input_count, self.output_count, self.slot_count = input_count, len(results), slot_count
         self.constants = empty_tensors(len(constants))
         self.constant_count = len(constants)
@@ -194,9 +196,8 @@ cdef class Program:
         self.steps = <Step *>calloc(len(steps) + 1, sizeof(Step))
         if self.steps == NULL:
             raise MemoryError
-        for kernel, label, inputs, outputs, released in steps:
+        for kernel, inputs, outputs, released in steps:
             self.kernels.append(<Kernel?>kernel)
-            self.labels.append(label)
             step = &self.steps[self.step_count]
             self.step_count += 1
             step.kernel = <PyObject *>kernel

@@ -2,7 +2,7 @@
 
 from libc.stdint cimport int64_t
 
-from ortpy._kernels.runtime.core cimport Storage, Tensor
+from ortpy._kernels.runtime.core cimport Tensor
 
 
 cdef extern from "levels.h" nogil:
@@ -24,7 +24,6 @@ cdef int flip_of(int dtype, const char *role) except -1 nogil
 cdef int expect_one(const Tensor *tensor, int dtype, const char *role) except -1 nogil
 # Gives `y` the shape of `x`, which is no scalar, with another last dimension.
 cdef int shape_columns(Tensor *y, int dtype, const Tensor *x, int64_t columns) except -1 nogil
-cdef object writable(Storage storage, object dtype)  # as a flat array that does not own it
 
 
 # Where one of nearly equal parts begins.

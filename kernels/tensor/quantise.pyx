@@ -1,8 +1,6 @@
 # distutils: sources = kernels/native/micro/quantise.c
 """Conversions between float32 and 8-bit tensors, and elementwise work that stays in 8 bits."""
 
-from cpython.buffer cimport PyBUF_WRITE
-from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.math cimport rintf
 from libc.stdint cimport int64_t, uint8_t
 
@@ -11,8 +9,6 @@ from ortpy._kernels.runtime.core cimport (
     describe, expect_type, optional_input, optional_output, parallel_ranges, reuse, same_shape,
     set_shape, shape_of, span, type_name,
 )
-
-import numpy as np
 
 from ortpy._kernels import errors
 
@@ -61,12 +57,6 @@ cdef int shape_columns(Tensor *y, int dtype, const Tensor *x, int64_t columns) e
     cdef Tensor model = x[0]
     model.shape[x.rank - 1] = columns
     return set_shape(y, dtype, x.rank, model.shape)
-
-
-cdef object writable(Storage storage, object dtype):
-    return np.frombuffer(
-        PyMemoryView_FromMemory(<char *>storage.data, storage.size, PyBUF_WRITE), dtype
-    )
 
 
 cdef int read_levels(object grid, Levels *levels) except -1:
@@ -261,7 +251,7 @@ cdef Bytewise operands_of(const Call *call) noexcept nogil:
                     <uint8_t *>call.outputs[0].data, 0, NULL)
 
 
-cdef class Add(Kernel):
+cdef class QuantisedAdd(Kernel):
     """Adds quantised tensors of one shape, and declines any others."""
     cdef ByteSum sum
     cdef int first_type, second_type, dtype

@@ -12,7 +12,7 @@ import numpy as np
 
 from ortpy._kernels import dtypes
 from ortpy._kernels.runtime.core import Donated
-from ortpy.api.feeds import arguments_for, no_such_name
+from ortpy.api.feeds import arguments_for
 from ortpy.api.values import (
     BoundRunFailed,
     InvalidValue,
@@ -22,9 +22,10 @@ from ortpy.api.values import (
     expect_cpu,
     type_text,
 )
-from ortpy.compiler.graph.constant import Array
 from ortpy.compiler.graph.tensors import PACKED_BITS
 from ortpy.errors import Fail, InvalidArgument
+from ortpy.runtime.constant import Array
+from ortpy.runtime.interface import no_such_name
 
 if TYPE_CHECKING:
     from ortpy.options import RunOptions
@@ -42,7 +43,7 @@ class IOBinding:
 
     def __init__(self, session: InferenceSession) -> None:
         self._session = session
-        self._input_names = dict.fromkeys(entry.name for entry in session._compiled.arguments)
+        self._input_names = dict.fromkeys(entry.name for entry in session._arguments)
         self._inputs: dict[str, Any] = {}
         self._targets: dict[str, Array | None] = {}  # None has the call allocate the output
         self._results: dict[str, Any] = {}
@@ -122,7 +123,7 @@ class IOBinding:
         indices = session._indices_of(list(self._targets))
         targets = {name: target for name, target in self._targets.items() if target is not None}
         try:
-            arguments = arguments_for(session._compiled.arguments, self._inputs)
+            arguments = arguments_for(session._arguments, self._inputs)
             everything = session._execute(_donate(arguments, list(targets.values())), run_options)
         except Fail as error:
             kind = InvalidValue if isinstance(error, InvalidArgument) else BoundRunFailed

@@ -14,8 +14,8 @@ import numpy as np
 from ortpy._kernels import dtypes
 from ortpy.api.feeds import without_loss
 from ortpy.api.metadata import NodeArg
-from ortpy.compiler.graph.constant import Array
 from ortpy.errors import InvalidArgument
+from ortpy.runtime.constant import Array
 from ortpy.session import InferenceSession
 
 KEPT_SESSIONS = 4  # in each worker process

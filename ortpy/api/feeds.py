@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ortpy._kernels import dtypes
-from ortpy.api.metadata import ValueType
-from ortpy.compiler.graph.constant import Array
 from ortpy.errors import InvalidArgument
+from ortpy.runtime.constant import Array
+from ortpy.runtime.interface import ValueType, no_such_name
 
 _REQUIRED = object()
 
@@ -31,6 +31,8 @@ class Input:
         # An array of this dtype and of the shape last accepted needs no further look.
         self.dtype = dtypes.numpy_type(value_type.dtype) if is_numeric else None
         self.accepted_shape: tuple[int, ...] | None = None
+        if default is not None:  # passes rely on the declared type, whoever gives the value
+            self.default = self.convert(default)
 
     def convert(self, value: Any) -> Any:
         value = convert(value, self.type, f"input '{self.name}'")
@@ -75,15 +77,6 @@ def _wrong_names(inputs: list[Input], feeds: Mapping[str, Any]) -> InvalidArgume
     faults = [f"required inputs {missing} are missing from the feeds"] if missing else []
     faults += [no_such_name("input", name, names) for name in feeds if name not in names][:3]
     return (MissingInput if missing else InvalidArgument)("; ".join(faults))
-
-
-def no_such_name(role: str, name: object, names: Collection[str]) -> str:
-    from difflib import get_close_matches
-
-    if nearest := get_close_matches(str(name), names, 1):
-        return f"the model has no {role} {name!r} (did you mean '{nearest[0]}'?)"
-    shown = ", ".join(map(repr, list(names)[:10])) + (", ..." if len(names) > 10 else "")
-    return f"the model has no {role} {name!r} (it has {shown or 'none'})"
 
 
 def convert(value: Any, expected: ValueType, role: str) -> Any:

@@ -16,9 +16,9 @@ import numpy as np
 
 from ortpy._kernels.dtypes import code_of
 from ortpy.api.environment import CPU_PROVIDER
-from ortpy.api.metadata import element_name
 from ortpy.errors import Fail
 from ortpy.runtime.files import replacing
+from ortpy.runtime.interface import element_name
 from ortpy.runtime.labels import Label
 from ortpy.runtime.log import WARNING, log
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from ortpy._kernels import dtypes
 from ortpy.api.feeds import as_tensor
-from ortpy.api.metadata import element_name
-from ortpy.compiler.graph.constant import Array
 from ortpy.errors import InvalidArgument, RuntimeException
+from ortpy.runtime.constant import Array
+from ortpy.runtime.interface import element_name
 
 
 # onnxruntime's OrtValue and IOBinding raise RuntimeError, which callers may well catch.

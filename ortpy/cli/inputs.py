@@ -15,12 +15,14 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from ortpy._kernels import dtypes
-from ortpy.api.feeds import convert, no_such_name
-from ortpy.api.metadata import NodeArg, ValueType, read_type
-from ortpy.compiler.graph.load import ModelFile
+from ortpy.api.feeds import convert
+from ortpy.api.metadata import NodeArg
+from ortpy.compiler.graph.load import open_model
 from ortpy.compiler.graph.tensors import read_tensor
+from ortpy.compiler.interface import read_type
 from ortpy.errors import InvalidArgument, NoSuchFile
 from ortpy.options import SessionOptions
+from ortpy.runtime.interface import ValueType, no_such_name
 from ortpy.session import InferenceSession
 
 SUFFIXES = (".npz", ".npy", ".pb", ".json")
@@ -30,7 +32,7 @@ UNREADABLE = (ValueError, EOFError, DecodeError, zipfile.BadZipFile, zlib.error,
 
 def open_session(args: Namespace, options: SessionOptions) -> InferenceSession:
     if args.dimension:  # a session passes over a name that its model lacks, as onnxruntime's does
-        with ModelFile(args.model) as file:
+        with open_model(args.model) as file:
             shapes = [read_type(info.type).shape or () for info in file.proto.graph.input]
         names = sorted({size for shape in shapes for size in shape if isinstance(size, str)})
         for name, _ in args.dimension:

@@ -6,13 +6,14 @@ from argparse import ArgumentParser, Namespace
 from collections import Counter
 from typing import Any
 
-from ortpy.api.metadata import ModelMetadata, NodeArg, read_type
+from ortpy.api.metadata import NodeArg
 from ortpy.cli.terminal import byte_size, say, say_table, to_json
-from ortpy.compiler.graph.load import ModelFile
+from ortpy.compiler.graph.load import open_model
 from ortpy.compiler.graph.reader import read_opsets
-from ortpy.compiler.model import as_model_errors
+from ortpy.compiler.interface import read_metadata, read_type
 from ortpy.compiler.passes.simplify.expand import unsupported_nodes
 from ortpy.errors import Fail
+from ortpy.runtime.labels import as_model_errors
 from ortpy.session import InferenceSession
 
 MAX_TEXT = 80
@@ -38,7 +39,7 @@ def main(args: Namespace) -> int:
 
 
 def _survey(path: str) -> dict[str, Any]:
-    with ModelFile(path) as file:
+    with open_model(path) as file:
         proto, graph = file.proto, file.read().graph
         nodes, stored = list(graph.walk()), {tensor.name for tensor in proto.graph.initializer}
         constants = {x.constant for node in nodes for x in node.inputs if x and x.constant}
@@ -49,7 +50,7 @@ def _survey(path: str) -> dict[str, Any]:
             "ir_version": proto.ir_version,
             "opsets": {d or "ai.onnx": v for d, v in read_opsets(proto.opset_import).items()},
             "parameters": sum(constant.size for constant in constants),
-            "metadata": ModelMetadata(proto).custom_metadata_map,
+            "metadata": read_metadata(proto)["custom_metadata_map"],
             "inputs": [_described(info) for info in proto.graph.input if info.name not in stored],
             "outputs": [_described(info) for info in proto.graph.output],
             "operators": dict(Counter(node.op for node in nodes).most_common()),

@@ -15,10 +15,10 @@ from ortpy.cli.inputs import gather_feeds, open_session
 from ortpy.cli.profile_page import render_page
 from ortpy.cli.stepper import open_stepper
 from ortpy.cli.terminal import Progress, describe, say, say_table, to_json
-from ortpy.compiler.graph.ir import Node, Origin, Value
+from ortpy.compiler.graph.ir import Node, Value
 from ortpy.options import SessionOptions
 from ortpy.runtime.files import replacing
-from ortpy.runtime.labels import Label
+from ortpy.runtime.labels import Label, Origin
 from ortpy.session import InferenceSession
 
 # These touch none of their input, and these only as much as they write.
@@ -99,7 +99,7 @@ def _costs_of_one_run(session: InferenceSession, feeds: dict[str, Any]) -> dict[
         if label.op not in VIEWS:
             cost.bytes += written + (written if label.op in PICKERS else read)
 
-    session._observe(arguments_for(session._compiled.arguments, feeds), None, observe)
+    session._observe(arguments_for(session._arguments, feeds), None, observe)
     return costs
 
 

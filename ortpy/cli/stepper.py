@@ -7,15 +7,18 @@ from contextlib import contextmanager
 from typing import Any
 
 from ortpy._kernels.runtime.program import StepFailure
+from ortpy.api.loader import settings_of, source_of
 from ortpy.compiler.graph.ir import Node
-from ortpy.compiler.graph.load import Model
+from ortpy.compiler.graph.load import Model, ModelFile
 from ortpy.compiler.lower import lower
-from ortpy.compiler.model import as_model_errors, open_model, read_model
-from ortpy.compiler.passes.pipeline import Tuning, optimise
+from ortpy.compiler.model import read_model
+from ortpy.compiler.passes.pipeline import optimise
 from ortpy.errors import Fail
 from ortpy.options import SessionOptions
-from ortpy.runtime.labels import Label, explain
+from ortpy.runtime.build import build
+from ortpy.runtime.labels import Label, as_model_errors, explain
 from ortpy.runtime.machine import usable_memory
+from ortpy.runtime.settings import Tuning
 
 
 class Stepper:
@@ -26,7 +29,7 @@ class Stepper:
         self.nodes = {f"#{number}": node for number, node in enumerate(self.graph.walk())}
         for name, node in self.nodes.items():
             node.output.name = name
-        self.program = lower(self.graph)
+        self.program = build(lower(self.graph))
 
     def arguments(self, feeds: Mapping[str, Any]) -> list[Any]:
         defaults = {name: constant.array() for name, constant in self.defaults.items()}
@@ -51,7 +54,8 @@ class Stepper:
 
 @contextmanager
 def open_stepper(path: str, options: SessionOptions) -> Iterator[Stepper]:
-    with open_model(path, options) as file:
+    with source_of(path, options) as source:
         with as_model_errors():
-            stepper = Stepper(read_model(file, options), options.memory_limit or usable_memory())
+            model = read_model(ModelFile(source), settings_of(options))
+            stepper = Stepper(model, options.memory_limit or usable_memory())
         yield stepper

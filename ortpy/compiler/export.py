@@ -14,7 +14,6 @@ import numpy as np
 from onnx import ModelProto, TensorProto, numpy_helper
 
 from ortpy._kernels.dtypes import STRING, numpy_type
-from ortpy.compiler.graph.constant import Constant
 from ortpy.compiler.graph.load import Model, ModelFile
 from ortpy.compiler.graph.proto import Message
 from ortpy.compiler.graph.tensors import read_tensor
@@ -23,28 +22,27 @@ from ortpy.compiler.passes.pipeline import SIMPLIFY
 from ortpy.compiler.passes.rewrite import rewrite
 from ortpy.compiler.passes.simplify import expand
 from ortpy.errors import InvalidArgument
-from ortpy.options import SessionOptions
+from ortpy.runtime.constant import Constant
 from ortpy.runtime.files import replacing
+from ortpy.runtime.settings import Settings
 
-DATA_FILE_KEY = "session.optimized_model_external_initializers_file_name"
 MAX_INLINE_BYTES = 1_800_000_000  # protobuf refuses 2 GB
 MIN_EXTERNAL_BYTES = 1024
 DATA_ALIGNMENT = 4096
 
 
-def save_optimised(file: ModelFile, options: SessionOptions) -> None:
-    path = options.optimized_model_filepath
+def save_optimised(file: ModelFile, settings: Settings, path: str, data_name: str) -> None:
+    """`data_name`, unless empty, is the file beside `path` that takes the weights."""
     if path.endswith(".ort"):
         raise InvalidArgument(f"cannot write '{path}': ortpy writes .onnx files, not .ort files")
     # Through protobuf, which keeps the fields that ortpy has no use for.
     proto = ModelProto.FromString(file.store.read(0, file.store.size))
-    fix_dimensions(proto.graph, options)
-    model = read_model(file, options)
-    constants = _prune(proto, _constants(model, fold=options.graph_optimization_level > 0))
+    fix_dimensions(proto.graph, settings)
+    model = read_model(file, settings)
+    constants = _prune(proto, _constants(model, fold=settings.tuning.simplify))
     stored = [(tensor, read_tensor(tensor, file.locate)) for tensor in _external_tensors(proto)]
     stored += [(proto.graph.initializer.add(name=name), c) for name, c in constants.items()]
 
-    data_name = options._config.get(DATA_FILE_KEY, "")
     if sum(c.size * numpy_type(c.dtype).itemsize for _, c in stored) > MAX_INLINE_BYTES:
         data_name = data_name or f"{os.path.basename(path)}.data"
     with replacing(path) as model_file, ExitStack() as stack:

@@ -1,37 +1,33 @@
-"""Graph to Program: picks each node's kernel, and numbers the values' slots."""
+"""Graph to Plan: picks each node's kernel, and numbers the values' slots."""
 
 from __future__ import annotations
 
-from typing import Any
+from ortpy._kernels.runtime.program import NO_OPERAND, constant_operand
+from ortpy.compiler.graph.ir import Fact, Graph, Node, Value
+from ortpy.compiler.opdef.infer import learn, operator_of
+from ortpy.compiler.opdef.registry import Lowered
+from ortpy.runtime.constant import Constant
+from ortpy.runtime.labels import Label, Operand, blame
+from ortpy.runtime.plan import NodeRecord, Plan, Recipe, Step, ValueRecord
 
-from ortpy._kernels.runtime.program import NO_OPERAND, Program, constant_operand
-from ortpy.compiler.graph.ir import Graph, Node, Value
-from ortpy.compiler.opdef.infer import blame, operator_of
-from ortpy.compiler.opdef.registry import Step
-from ortpy.runtime.labels import Label, Operand
 
-
-def lower(graph: Graph) -> Program:
-    steps = [step_of(node) for node in graph.nodes]
+def lower(graph: Graph) -> Plan:
+    steps = [lower_node(node) for node in graph.nodes]
     last_reader = {value: index for index, step in enumerate(steps) for value in step.inputs}
     last_reader.update(dict.fromkeys(graph.outputs, len(steps)))
 
     slots = {value: slot for slot, value in enumerate(graph.inputs)}
     slot_count, free_slots = len(slots), list[int]()
-    constants: dict[object, int] = {}
-    arrays: list[Any] = []
+    constants: dict[Constant, int] = {}
 
     def operand(value: Value | None) -> int:
         if value is None:
             return NO_OPERAND
         if (constant := value.constant) is None:
             return slots[value]
-        if constant not in constants:
-            constants[constant] = constant_operand(len(arrays))
-            arrays.append(constant.shared("operand", constant.array))
-        return constants[constant]
+        return constants.setdefault(constant, constant_operand(len(constants)))
 
-    records = []
+    planned = []
     for index, (node, step) in enumerate(zip(graph.nodes, steps, strict=True)):
         inputs = [operand(value) for value in step.inputs]
         for value in node.outputs:
@@ -44,32 +40,63 @@ def lower(graph: Graph) -> Program:
         ]
         free_slots += released
         outputs = [slots[value] for value in node.outputs]
-        records.append((step.kernel, _label(node, step), inputs, outputs, released))
+        planned.append(Step(step.kernel, inputs, outputs, released, _fallback(node, step)))
     results = [operand(value) for value in graph.outputs]
-    return Program(records, arrays, len(graph.inputs), results, slot_count)
+    labels = list(map(_label, graph.nodes, steps))
+    return Plan(planned, labels, list(constants), len(graph.inputs), results, slot_count)
 
 
-def step_of(node: Node) -> Step:
-    """A subgraph reaches its operator's function as a Graph whose `program` is set."""
+def lower_node(node: Node) -> Lowered:
+    """A subgraph reaches its operator's function as a Graph whose `plan` is set."""
     for graph in node.graphs:
-        graph.program = lower(graph)
+        graph.plan = lower(graph)
     with blame(node):
         made = operator_of(node).call(node)
-    step = made if isinstance(made, Step) else Step(made, node.inputs)
-    if node.fallback is not None:
-        # The fallback is called with the kernel's inputs; it has its own hold on any constant.
-        stand_ins: dict[Value | None, list[Value]] = {}
-        for value, stand_in in zip(node.inputs, node.fallback.inputs, strict=True):
-            stand_ins.setdefault(value, []).append(stand_in)
-            stand_in.producer = value and value.producer  # for messages, like the origins
-        for inner in node.fallback.nodes:
-            inner.origins = node.origins[:1]
-        node.fallback.inputs = [(stand_ins.get(value) or [Value()]).pop(0) for value in step.inputs]
-        step.kernel.fallback = lower(node.fallback)
-    return step
+    lowered = made if isinstance(made, Lowered) else Lowered(made, node.inputs)
+    if lowered.kernel.name == "NumpyKernel":
+        inputs = [value and _record(value) for value in node.inputs]
+        outputs = list(map(_record, node.outputs))
+        lowered.kernel.node = NodeRecord(node.op, node.version, node.attrs, inputs, outputs)
+    return lowered
 
 
-def _label(node: Node, step: Step) -> Label:
+def _record(value: Value) -> ValueRecord:
+    shape = (
+        None
+        if value.shape is None
+        else tuple(d if isinstance(d, int) else None for d in value.shape)
+    )
+    return ValueRecord(value.dtype, shape, value.container, value.constant)
+
+
+def lower_again(record: NodeRecord) -> Recipe:
+    """For a step that runs in Python: a stored plan cannot hold its function."""
+
+    def value_of(known: ValueRecord) -> Value:
+        value = Value.of(known.constant) if known.constant else Value()
+        learn(value, Fact(known.dtype, known.shape, known.container))
+        return value
+
+    inputs = [known and value_of(known) for known in record.inputs]
+    outputs = list(map(value_of, record.outputs))
+    return lower_node(Node(record.op, inputs, outputs, record.attrs, (), record.version)).kernel
+
+
+def _fallback(node: Node, step: Lowered) -> Plan | None:
+    """It is called with the kernel's inputs, and has its own hold on any constant."""
+    if node.fallback is None:
+        return None
+    stand_ins: dict[Value | None, list[Value]] = {}
+    for value, stand_in in zip(node.inputs, node.fallback.inputs, strict=True):
+        stand_ins.setdefault(value, []).append(stand_in)
+        stand_in.producer = value and value.producer  # so that errors can name it
+    for inner in node.fallback.nodes:
+        inner.origins = node.origins[:1]
+    node.fallback.inputs = [(stand_ins.get(value) or [Value()]).pop(0) for value in step.inputs]
+    return lower(node.fallback)
+
+
+def _label(node: Node, step: Lowered) -> Label:
     principal = node.attrs.get("producer", node)  # of a kernel that has taken an epilogue
     signature = operator_of(principal).signature
     roles = {value: index for index, value in reversed(list(enumerate(node.inputs)))}

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ortpy._kernels import dtypes
-from ortpy.api.metadata import NodeArg, element_name
+from ortpy.api.metadata import NodeArg
+from ortpy.runtime.interface import element_name
 from ortpy.session import InferenceSession
 
 

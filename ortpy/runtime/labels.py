@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from ortpy import errors
 from ortpy._kernels.runtime.program import StepFailure
-from ortpy.compiler.graph.ir import Origin
 
 MAX_OPERANDS_SHOWN = 12
+
+# What Python code raises when a malformed node breaks its assumptions.
+MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
+
+
+class Origin(NamedTuple):
+    """A node as the model file has it."""
+
+    op: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.op.rpartition('.')[2]} '{self.name}'"
 
 
 class Operand(NamedTuple):
@@ -33,6 +47,32 @@ class Label(NamedTuple):
 
     def __str__(self) -> str:
         return str(self.origins[0]) if self.origins else self.op
+
+
+@contextmanager
+def blame(node: object) -> Iterator[None]:
+    """Makes whatever goes wrong in the block an ortpy error that names the node or its label."""
+    try:
+        yield
+    except errors.Fail as error:
+        if str(node) in str(error):
+            raise
+        raise type(error)(f"{node}: {error}") from error.__cause__
+    except MALFORMED as error:
+        raise errors.InvalidGraph(f"{node} is malformed: {error}") from error
+
+
+@contextmanager
+def as_model_errors() -> Iterator[None]:
+    """The same for a whole load, where no node is to blame."""
+    try:
+        yield
+    except errors.Fail:
+        raise
+    except MemoryError as error:
+        raise errors.RuntimeException(f"out of memory while loading the model: {error}") from None
+    except (*MALFORMED, RecursionError) as error:
+        raise errors.InvalidGraph(f"the model is malformed: {error}") from error
 
 
 def explain(failure: StepFailure) -> errors.Fail:

@@ -54,7 +54,7 @@ def test_large_tensors_of_subgraphs_are_saved(tmp_path):
 
 
 def test_weights_too_large_for_one_file_get_their_own(tmp_path, monkeypatch):
-    monkeypatch.setattr("ortpy.export.MAX_INLINE_BYTES", 10_000)
+    monkeypatch.setattr("ortpy.compiler.export.MAX_INLINE_BYTES", 10_000)
     want = export(source(), tmp_path / "big.onnx").run(["y"], FEEDS)
     assert (tmp_path / "big.onnx").stat().st_size < (tmp_path / "big.onnx.data").stat().st_size
     assert_same(ortpy.InferenceSession(tmp_path / "big.onnx").run(["y"], FEEDS)[0], want[0])

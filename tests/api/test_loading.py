@@ -13,8 +13,9 @@ from onnx import helper, numpy_helper
 from support import assert_same, build, load, rand
 
 import ortpy
-from ortpy.compiler.graph.constant import Constant
 from ortpy.compiler.graph.load import ModelFile
+from ortpy.runtime.constant import Constant
+from ortpy.runtime.model_files import ModelSource
 
 X, W = rand(2, 64), rand(64, 48)
 
@@ -65,7 +66,7 @@ def test_large_payloads_stay_unread_wherever_they_lie():
     model.functions.append(
         helper.make_function("local", "Table", [], ["t"], [constant("t", 2)], [])
     )
-    proto = ModelFile(model.SerializeToString()).proto
+    proto = ModelFile(ModelSource(model.SerializeToString())).proto
     holders = [
         proto.graph.node[0].attribute[0].g.node[0],
         proto.graph.node[1],

@@ -4,11 +4,11 @@ import numpy as np
 import onnx
 import pytest
 from google.protobuf.descriptor import FieldDescriptor as Kinds
-from ortpy._kernels.io.wire import WireError, decode
 
 from ortpy import InvalidGraph
-from ortpy.api.metadata import element_name
+from ortpy._kernels.io.wire import WireError, decode
 from ortpy.compiler.graph.proto import AttributeProto, ModelProto, TensorProto
+from ortpy.runtime.interface import element_name
 
 SCALARS = {
     Kinds.TYPE_INT32: [0, 5, -1, 2**31 - 1],

@@ -73,7 +73,7 @@ def pytest_configure(config):
 
     def recording_run(session, names, feeds, *rest, **options):
         results = run(session, names, feeds, *rest, **options)
-        data = getattr(session._compiled.source, "data", None)
+        data = getattr(session._original._model, "data", None)
         if data and all(isinstance(value, np.ndarray | list | dict) for value in feeds.values()):
             model = onnx.load_from_string(data)
             if is_small(model, feeds):

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from ortpy._kernels.tensor.chain import INPUT_LIMIT, OPERATOR_LIMIT
 from support import assert_same, build, check, f32, load, rand, steps
 
 import ortpy
+from ortpy._kernels.tensor.chain import INPUT_LIMIT, OPERATOR_LIMIT
 
 UNARY = ["Relu", "Neg", "Tanh", "Sigmoid", "HardSwish", "Swish", "LeakyRelu", "Abs", "Gelu"]
 BINARY = ["Add", "Add", "Mul", "Mul", "Sub", "Max", "Min", "PRelu"]

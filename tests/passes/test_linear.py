@@ -3,10 +3,10 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from ortpy._kernels.gemm import float_gemm as gemm
 from support import assert_same, build, check, f32, i64, load, rand, steps
 
 import ortpy
+from ortpy._kernels.gemm import float_gemm as gemm
 
 
 def computing(session):

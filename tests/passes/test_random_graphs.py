@@ -6,7 +6,7 @@ from support import assert_same, build, f32, i64, load
 from support.facts import check_facts
 
 import ortpy
-from ortpy.compiler.passes.pipeline import Tuning
+from ortpy.runtime.settings import Tuning
 
 UNARY = [
     "Relu",

@@ -1,20 +1,21 @@
 """Runs a model, and holds what the passes believed of each value against the real one."""
 
 import numpy as np
+
 from ortpy._kernels.dtypes import code_of
 from ortpy._kernels.runtime.program import StepFailure
-
-from ortpy.compiler.graph.load import ModelFile
+from ortpy.compiler.graph.load import open_model
 from ortpy.compiler.lower import lower
 from ortpy.compiler.passes.pipeline import optimise
+from ortpy.runtime.build import build
 from ortpy.runtime.labels import explain
 
 
 def check_facts(model, feeds, tuning):
-    with ModelFile(model.SerializeToString(), "", {}) as file:
+    with open_model(model.SerializeToString(), "", {}) as file:
         graph = file.read({}).graph
         optimise(graph, tuning)
-        program = lower(graph)
+        program = build(lower(graph))
     nodes = dict(nodes_by_label(graph, program))
     arguments, sizes = [feeds[value.name] for value in graph.inputs], {}
     for value, array in zip(graph.inputs, arguments, strict=True):
@@ -38,7 +39,7 @@ def nodes_by_label(graph, program):
     for node, label in zip(graph.nodes, program.labels, strict=True):
         yield id(label), node
         for body in node.graphs:
-            yield from nodes_by_label(body, body.program)
+            yield from nodes_by_label(body, body.plan)
 
 
 def check_value(value, array, sizes):

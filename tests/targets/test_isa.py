@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from ortpy._kernels.runtime.core import ISA, available_isas
 
 TESTS = Path(__file__).parents[1]

@@ -5,8 +5,9 @@ import platform
 import shutil
 
 import pytest
-from ortpy._kernels.runtime.core import available_isas
 from targets.toolchain import NATIVE, Toolchain
+
+from ortpy._kernels.runtime.core import available_isas
 
 pytest.importorskip("Cython", reason="the flags come from setup.py, which needs Cython")
 

@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ortpy._kernels.dtypes import BOOL, INT32, INT64, UNKNOWN, name_of
-from ortpy.compiler.graph.constant import Array, Constant
+from ortpy.runtime.constant import Array, Constant
+from ortpy.runtime.labels import Origin
 
 NEWEST = 1 << 30  # the version of nodes made by passes: each operator's latest meaning
 MAX_ITEMS = 32
@@ -37,16 +38,6 @@ class Fact(NamedTuple):
     dtype: int
     shape: Sequence[Dim | None] | None = None
     container: bool = False
-
-
-class Origin(NamedTuple):
-    """A node as the model file has it."""
-
-    op: str
-    name: str
-
-    def __str__(self) -> str:
-        return f"{self.op.rpartition('.')[2]} '{self.name}'"
 
 
 class Value:
@@ -203,12 +194,12 @@ class Node:
 class Graph:
     """Nodes are in an order in which they can run."""
 
-    __slots__ = ("inputs", "nodes", "program", "sink")
+    __slots__ = ("inputs", "nodes", "plan", "sink")
 
     def __init__(self, inputs: list[Value], nodes: list[Node], outputs: Sequence[Value]) -> None:
         self.inputs, self.nodes = inputs, nodes
         self.sink = Node("Return", list(outputs), [], {})  # so that being an output is a use
-        self.program: Any = None  # of a subgraph, set just before its node is lowered
+        self.plan: Any = None  # of a subgraph, set just before its node is lowered
 
     @property
     def outputs(self) -> list[Value]:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from ortpy._kernels.dtypes import name_of
 from ortpy._kernels.io.wire import WireError, decode
-from ortpy.compiler.graph.constant import Array, Constant
 from ortpy.compiler.graph.ir import Graph, Value
 from ortpy.compiler.graph.proto import Message, ModelProto, TensorProto
 from ortpy.compiler.graph.reader import Context, GraphReader, Scope, read_opsets
-from ortpy.compiler.graph.storage import ExternalData, FileStore, MemoryStore, Store
 from ortpy.compiler.graph.tensors import TYPED_FIELDS, read_sparse_tensor, read_tensor
 from ortpy.errors import Fail, InvalidArgument, InvalidGraph, InvalidProtobuf
+from ortpy.runtime.constant import Array, Constant
+from ortpy.runtime.model_files import ModelSource, Store
 
 MAX_MESSAGES = 10_000_000  # each may be two bytes of the file, but takes hundreds in memory
 
@@ -26,32 +26,11 @@ class Model(NamedTuple):
 
 
 class ModelFile:
-    """A parsed model. Its constants are to be read before the `with` block ends.
+    """A parsed model. Its constants are to be read before its source is closed."""
 
-    `folder` is where a model given as bytes has its external data; `files` stand in for such files.
-    """
-
-    def __init__(
-        self, source: str | bytes, folder: str = "", files: Mapping[str, bytes] | None = None
-    ) -> None:
-        self.store: Store
-        if isinstance(source, bytes):
-            self.store, path = MemoryStore(source, "the data given as the model"), ""
-        else:
-            self.store, path, folder = FileStore(source), source, os.path.dirname(source)
-        self.external = ExternalData(folder, path, files or {})
-        try:
-            self.proto = _parse(self.store)
-        except BaseException:
-            self.__exit__()
-            raise
-
-    def __enter__(self) -> ModelFile:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if isinstance(self.store, FileStore):
-            self.store.close()
+    def __init__(self, source: ModelSource) -> None:
+        self.store, self.external = source.store, source.external
+        self.proto = _parse(self.store)
 
     def read(self, supplied: Mapping[str, Constant] | None = None) -> Model:
         """`supplied` constants take the place of the initializers of the same names."""
@@ -104,6 +83,13 @@ class ModelFile:
                 + (". It is a Git LFS pointer: run `git lfs pull`" if is_pointer else "")
             )
         return lambda: store.read_array(offset, size)
+
+
+@contextmanager
+def open_model(*source: Any) -> Iterator[ModelFile]:
+    """Takes the arguments of ModelSource."""
+    with ModelSource(*source) as opened:
+        yield ModelFile(opened)
 
 
 def _type_of(tensor: Message) -> str:

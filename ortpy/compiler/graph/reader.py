@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ortpy._kernels.runtime.core import RANK_LIMIT
-from ortpy.compiler.graph.constant import Constant
-from ortpy.compiler.graph.ir import Graph, Node, Origin, Shape, Symbol, Value
+from ortpy.compiler.graph.ir import Graph, Node, Shape, Symbol, Value
 from ortpy.compiler.graph.proto import AttributeProto, Message
 from ortpy.compiler.graph.tensors import Locate, read_sparse_tensor, read_tensor
 from ortpy.errors import InvalidGraph
+from ortpy.runtime.constant import Constant
+from ortpy.runtime.labels import Origin
 
 MAX_NESTING = 32  # of subgraphs and function calls together
 MAX_NODES = 2_000_000  # after inlining, which can grow exponentially

@@ -9,9 +9,9 @@ import numpy as np
 
 from ortpy._kernels import dtypes
 from ortpy._kernels.runtime.core import RANK_LIMIT
-from ortpy.compiler.graph.constant import Array, Constant
 from ortpy.compiler.graph.proto import Message, TensorProto
 from ortpy.errors import InvalidGraph
+from ortpy.runtime.constant import Array, Constant
 
 # Given a tensor whose bytes are stored elsewhere and how many it needs, checks that they are there
 # and returns a function that reads them into a new uint8 array.

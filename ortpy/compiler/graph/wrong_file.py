@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ortpy.compiler.graph.storage import Store
+from ortpy.runtime.model_files import Store
 
 EXPORT = "export the model to ONNX first"
 SIGNATURES = {

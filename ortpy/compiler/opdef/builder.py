@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from ortpy._kernels.dtypes import FLOAT32, HALVES, numpy_type
-from ortpy.compiler.graph.constant import Constant
-from ortpy.compiler.graph.ir import Graph, Node, Origin, Value
+from ortpy.compiler.graph.ir import Graph, Node, Value
 from ortpy.compiler.opdef.infer import infer, operator_of
 from ortpy.errors import InvalidGraph
+from ortpy.runtime.constant import Constant
+from ortpy.runtime.labels import Origin
 
 
 class NeedsRank(InvalidGraph):

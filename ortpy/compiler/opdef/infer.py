@@ -2,35 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from ortpy import errors
 from ortpy._kernels.runtime.core import RANK_LIMIT
 from ortpy.compiler.graph.ir import ITEM_TYPES, MAX_ITEMS, Fact, Node, Symbol, Value
-from ortpy.compiler.opdef.registry import ITEM_RULES, Operator, find
-
-# What Python code raises when a malformed node breaks its assumptions.
-MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
+from ortpy.compiler.opdef.items import ITEM_RULES
+from ortpy.compiler.opdef.registry import Operator, find
+from ortpy.runtime.labels import MALFORMED
 
 
 def operator_of(node: Node) -> Operator:
     if (found := find(node.op, node.version)) is None:
         raise errors.NotImplemented(f"{node}: ortpy has no operator {node.op}")
     return found
-
-
-@contextmanager
-def blame(node: Node) -> Iterator[None]:
-    """Makes whatever goes wrong in the block an ortpy error that names the node."""
-    try:
-        yield
-    except errors.Fail as error:
-        if str(node) in str(error):
-            raise
-        raise type(error)(f"{node}: {error}") from error.__cause__
-    except MALFORMED as error:
-        raise errors.InvalidGraph(f"{node} is malformed: {error}") from error
 
 
 def infer(node: Node) -> None:

@@ -11,10 +11,15 @@ from typing import Any
 from ortpy._kernels.dtypes import BOOL, INT32, INT64
 from ortpy._kernels.tensor.movement import slice_range
 from ortpy.compiler.graph.ir import MAX_ITEMS, Dim, Node, Symbol
-from ortpy.compiler.opdef.registry import ITEM_RULES
-from ortpy.compiler.opdef.sizes import Dims, items_of, numbers_of, product, quotient
-from ortpy.compiler.ops.tensor.movement import slice_bounds
-from ortpy.compiler.ops.tensor.views import listed_dims
+from ortpy.compiler.opdef.sizes import (
+    Dims,
+    items_of,
+    listed_dims,
+    numbers_of,
+    product,
+    quotient,
+    slice_bounds,
+)
 
 Item = Dim | None
 Items = Sequence[Item] | None
@@ -153,7 +158,7 @@ def _cast(node: Node) -> Items:
     return _settled(node, [int(item) if isinstance(item, int) else item for item in items])
 
 
-ITEM_RULES.update(
+ITEM_RULES: dict[str, Callable[[Node], Sequence[Dim | None] | None]] = dict(
     dict.fromkeys(("Identity", "Reshape", "Squeeze", "Unsqueeze"), _unchanged),
     Shape=listed_dims,
     Size=_size,

@@ -7,27 +7,27 @@ receives the Node instead, for its outputs or its version.
 from __future__ import annotations
 
 import importlib
-import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from ortpy._kernels.runtime.core import Kernel
-from ortpy.compiler.graph.ir import NEWEST, Dim, Node, Value
+from ortpy.compiler.graph.ir import NEWEST, Node, Value
 from ortpy.compiler.opdef.facts import FactsRule, same_type
+from ortpy.compiler.opdef.operator_index import FAMILIES
 from ortpy.compiler.opdef.signature import Signature
+from ortpy.runtime.plan import Recipe
 
 MICROSOFT = "com.microsoft"
 ML = "ai.onnx.ml"
 INTERNAL = "ortpy"  # what passes and composites write, and no model may
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-ItemsRule = Callable[[Node], Sequence[Dim | None] | None]
 
 
-class Step(NamedTuple):
-    """A kernel that reads other inputs than its node's: fewer, once it has packed the weights."""
+class Lowered(NamedTuple):
+    """A kernel that reads other inputs than its node's: fewer, if it holds the weights packed."""
 
-    kernel: Kernel
+    kernel: Recipe
     inputs: Sequence[Value | None]
 
 
@@ -57,6 +57,7 @@ class Operator:
         """
         self.function, self.is_composite = function, is_composite
         self.since, self.until = since, until
+        self.module = _defining_module()
         self.facts, self.body_facts = facts, body_facts
         self.elementwise, self.random = elementwise, random
         self.takes_epilogue, self.keeps_halves = takes_epilogue, keeps_halves
@@ -68,13 +69,20 @@ class Operator:
         return self.function(*leading, *inputs, **attrs)
 
 
+def _defining_module() -> str:
+    """The module that is being imported. A function's own may be another, if a helper made it."""
+    frame: Any = sys._getframe()
+    while frame.f_code.co_name != "<module>" and frame.f_back:
+        frame = frame.f_back
+    return str(frame.f_globals["__name__"])
+
+
 OPERATORS: dict[str, list[Operator]] = {}
-ITEM_RULES: dict[str, ItemsRule] = {}
-_unloaded_packages = ["ortpy.ops", "ortpy.ops.rare"]
+_imported: set[str] = set()  # the operators all of whose versions are registered
 
 
 def operator(name: str = "", *, domain: str = "", **traits: Any) -> Callable[[Function], Function]:
-    """Registers a function that returns a Kernel (a NumpyKernel too) or a Step.
+    """Registers a function that returns a kernel's Recipe, or a Lowered.
 
     The name defaults to the function's in camel case. `traits` are those of Operator.
     """
@@ -97,22 +105,21 @@ def composite(name: str = "", *, domain: str = "", **traits: Any) -> Callable[[F
     return operator(name, domain=domain, is_composite=True, **traits)
 
 
-def load_families(*, rare: bool = True) -> None:
-    for package in list(_unloaded_packages):
-        if rare or not package.endswith("rare"):
-            (folder,) = importlib.import_module(package).__path__
-            for file in sorted(os.listdir(folder)):
-                if file.endswith(".py") and not file.startswith("_"):
-                    importlib.import_module(f"{package}.{file[:-3]}")
-            if package in _unloaded_packages:  # another thread may have got here first
-                _unloaded_packages.remove(package)
+def import_operator(op: str) -> None:
+    for family in FAMILIES[op].split():
+        importlib.import_module(f"ortpy.compiler.ops.{family}")
+    _imported.add(op)
+
+
+def import_all_operators() -> None:
+    for op in FAMILIES:
+        import_operator(op)
 
 
 def find(op: str, version: int) -> Operator | None:
-    for rare in (False, True):
-        if _unloaded_packages and (rare or len(_unloaded_packages) == 2):
-            load_families(rare=rare)
-        for candidate in OPERATORS.get(op, ()):
-            if candidate.since <= version <= candidate.until:
-                return candidate
+    if op not in _imported and op in FAMILIES:
+        import_operator(op)
+    for candidate in OPERATORS.get(op, ()):
+        if candidate.since <= version <= candidate.until:
+            return candidate
     return None

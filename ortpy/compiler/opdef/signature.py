@@ -6,9 +6,9 @@ from collections.abc import Callable
 from inspect import CO_VARARGS, CO_VARKEYWORDS
 from typing import Any
 
-from ortpy.compiler.graph.constant import Constant
 from ortpy.compiler.graph.ir import Graph, Node
 from ortpy.errors import InvalidGraph
+from ortpy.runtime.constant import Constant
 
 # How operators annotate their attributes.
 Ints = tuple[int, ...]

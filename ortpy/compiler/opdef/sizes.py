@@ -113,3 +113,23 @@ def same_size(a: Dim | None, b: Dim | None) -> bool:
 
 def same_shape(a: Shape | None, b: Shape | None) -> bool:
     return a is not None and b is not None and len(a) == len(b) and all(map(same_size, a, b))
+
+
+def slice_bounds(node: Node) -> dict[int, Dims] | None:
+    """The start, end and step on each axis that a Slice names, if known and well formed."""
+    (data, starts, ends), listed, steps = node.inputs[:3], node.input(3), node.input(4)
+    if (first := items_of(starts)) is None or (last := items_of(ends)) is None:
+        return None
+    axes = known_axes(listed, data.rank) if listed else range(len(first))
+    strides = items_of(steps) if steps else [1] * len(first)
+    if axes is None or strides is None or len(set(axes)) < len(axes):
+        return None
+    if not len(axes) == len(first) == len(last) == len(strides):
+        return None
+    return {axis: bounds for axis, *bounds in zip(axes, first, last, strides, strict=True)}
+
+
+def listed_dims(node: Node) -> Sequence[Dim] | None:
+    """What a Shape node gives."""
+    shape = node.inputs[0].shape
+    return None if shape is None else shape[node.attrs["start"] : node.attrs["end"]]

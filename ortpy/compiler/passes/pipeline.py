@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from ortpy.compiler.graph.ir import Graph
 from ortpy.compiler.passes.attention.recognise import fuse_attention
 from ortpy.compiler.passes.cpu import concatenations, layout
@@ -18,6 +16,7 @@ from ortpy.compiler.passes.simplify import shapes as simplify_shapes
 from ortpy.compiler.passes.simplify.duplicates import merge_duplicates
 from ortpy.compiler.passes.simplify.halves import widen_halves
 from ortpy.compiler.passes.simplify.share_sizes import share_sizes
+from ortpy.runtime.settings import Tuning
 
 SIMPLIFY = Rules(
     expand.rules,
@@ -26,15 +25,6 @@ SIMPLIFY = Rules(
     simplify_arithmetic.rules,
     simplify_control.rules,
 )
-
-
-class Tuning(NamedTuple):
-    """The session options that shape the program."""
-
-    simplify: bool = True
-    fuse: bool = True
-    winograd: bool = True
-    bfloat16: bool = False
 
 
 def optimise(graph: Graph, tuning: Tuning) -> None:

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 from ortpy.compiler.graph.ir import Fact, Graph, Node, Value
 from ortpy.compiler.graph.pattern import Pattern, match
 from ortpy.compiler.opdef.builder import Builder, as_list
-from ortpy.compiler.opdef.infer import blame, infer, learn, operator_of
+from ortpy.compiler.opdef.infer import infer, learn, operator_of
 from ortpy.errors import InvalidGraph
+from ortpy.runtime.labels import blame
 
 Results = Value | Sequence[Value] | None
 # Returns what replaces the node's outputs, or None to leave the node alone.

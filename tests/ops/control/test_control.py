@@ -9,7 +9,7 @@ from support import build, check, f32, i64, load, rand, steps
 from support.facts import check_facts
 
 import ortpy
-from ortpy.compiler.passes.pipeline import Tuning
+from ortpy.runtime.settings import Tuning
 
 TRUE = np.array(True)
 BRANCHES = """

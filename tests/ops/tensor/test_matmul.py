@@ -3,10 +3,10 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from ortpy._kernels.gemm.float_gemm import Weights
 from support import assert_same, build, check, f32, load, rand, steps
 
 import ortpy
+from ortpy._kernels.gemm.float_gemm import FloatWeights
 
 
 def exact(a, b):
@@ -41,13 +41,13 @@ def test_blocks_of_rows_and_depth_with_an_epilogue(rows, depth, columns):
 @pytest.mark.parametrize("columns", [256, 275])
 def test_weights_that_are_exactly_narrow_take_half_the_space(narrow, columns):
     w = f32(rand(300, columns).astype(narrow))
-    assert Weights(w).size < 0.6 * Weights(rand(300, columns)).size
+    assert FloatWeights(w).storage.size < 0.6 * FloatWeights(rand(300, columns)).storage.size
     session = load(build("y = MatMul(x, w)", {"x": rand(1, 300)}, consts={"w": w}, dynamic=True))
     for rows in (*range(1, 9), 40, 130):
         x = rand(rows, 300)
         assert_same(session.run(None, {"x": x})[0], exact(x, w))
     w[-1, -1] = 1 + 2**-20
-    assert Weights(w).size == Weights(rand(300, columns)).size
+    assert FloatWeights(w).storage.size == FloatWeights(rand(300, columns)).storage.size
 
 
 @pytest.mark.parametrize(

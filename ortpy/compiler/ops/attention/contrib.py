@@ -9,10 +9,9 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from ortpy import errors
-from ortpy._kernels.attention import decoding
 from ortpy._kernels.dtypes import FLOAT32, INT64
-from ortpy._kernels.runtime.core import Kernel
 from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder, rank_of
 from ortpy.compiler.opdef.registry import INTERNAL, MICROSOFT, composite, operator
 from ortpy.compiler.opdef.signature import Ints
@@ -32,6 +31,7 @@ from ortpy.compiler.ops.attention.standard import (
     wants,
 )
 from ortpy.compiler.ops.nn.norm import normalise_layers
+from ortpy.runtime.plan import Recipe
 
 ROTARY_BASE = 10000.0
 MAX_ROTARY_WIDTH = 1 << 16  # a table of frequencies is made at load
@@ -258,8 +258,8 @@ def _cache_facts(node: Node) -> Fact:
 
 
 @operator(domain=INTERNAL, facts=_cache_facts, keeps_halves=True)
-def append_to_cache(new: Value, starts: Value, total: Value, past: Value | None = None) -> Kernel:
-    return decoding.AppendToCache()
+def append_to_cache(new: Value, starts: Value, total: Value, past: Value | None = None) -> Recipe:
+    return kernels.AppendToCache()
 
 
 def _normalise_heads(g: Builder, x: Value, weight: Value, epsilon: float) -> Value:

@@ -10,15 +10,15 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ortpy._kernels.attention import decoding
-from ortpy._kernels.attention import fused_attention as kernels
+from ortpy._kernels.attention.fused_attention import MASK_LIMIT
 from ortpy._kernels.dtypes import BOOL, FLOAT32, FLOAT64, HALVES
-from ortpy._kernels.runtime.core import Kernel
 from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder, rank_of
 from ortpy.compiler.opdef.facts import broadcast_shapes
 from ortpy.compiler.opdef.registry import INTERNAL, composite, operator
 from ortpy.errors import InvalidGraph
+from ortpy.runtime.plan import Recipe
 
 ATTENTION, ROTARY = f"{INTERNAL}.Attention", f"{INTERNAL}.Rotary"
 SWAP_HEADS = (0, 2, 1, 3)
@@ -87,7 +87,7 @@ def fused_attention(
     grouped: int = 0,
     short_masks: int = 0,
     zeroed_rows: str = "none",
-) -> Kernel:
+) -> Recipe:
     return kernels.Attention(
         *(views, mask_rules, scale, bool(scales_by_depth), softcap, left, right),
         *(bool(grouped), bool(short_masks), zeroed_rows),
@@ -111,8 +111,8 @@ def rotary(
     width: int = 0,
     interleaved: int = 0,
     doubled: int = 0,
-) -> Kernel:
-    return decoding.Rotary(views[0] if views else (), width, bool(interleaved), bool(doubled))
+) -> Recipe:
+    return kernels.Rotary(views[0] if views else (), width, bool(interleaved), bool(doubled))
 
 
 def split_heads(g: Builder, x: Value, heads: int | None) -> Value:
@@ -172,7 +172,7 @@ def attend(
     output = g.op(
         *(ATTENTION, query, g.Transpose(key, perm=[0, 1, 3, 2]), value),
         *masks,
-        *[None] * (kernels.MASK_LIMIT - len(masks)),
+        *[None] * (MASK_LIMIT - len(masks)),
         *(scoring.offsets, scoring.lengths, scoring.sinks),
         mask_rules=[mask[1:] for mask in scoring.masks],
         scale=1.0 if scoring.scale is None else scoring.scale,

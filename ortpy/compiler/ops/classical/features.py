@@ -8,17 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from ortpy._kernels.classical import features as classical
 from ortpy._kernels.dtypes import FLOAT32, FLOATS, INT64, STRING, numpy_type
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.runtime.program import NumpyKernel
-from ortpy.compiler.graph.constant import Array, Constant
 from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.registry import INTERNAL, ML, composite, operator
 from ortpy.compiler.opdef.signature import Floats, Ints, Strings
 from ortpy.compiler.ops.classical.scores import as_float, class_labels
 from ortpy.errors import InvalidArgument, InvalidGraph
+from ortpy.runtime.constant import Array, Constant
+from ortpy.runtime.plan import Recipe
 
 NORMS = {"MAX": "ReduceMax", "L1": "ReduceL1", "L2": "ReduceL2"}
 MAP_CASTS = {"TO_FLOAT": FLOAT32, "TO_INT64": INT64, "TO_STRING": STRING}
@@ -90,7 +89,7 @@ def _looked_up(node: Node) -> Fact:
 
 
 @operator(domain=INTERNAL, facts=_looked_up)
-def map_keys(x: Value, *, keys: Constant, values: Constant) -> Kernel:
+def map_keys(x: Value, *, keys: Constant, values: Constant) -> Recipe:
     """`values` has one more entry than `keys`: the default. Of equal keys, the last counts."""
     answers, absent = values.array(), keys.size
     if values.size != absent + 1:
@@ -104,7 +103,7 @@ def map_keys(x: Value, *, keys: Constant, values: Constant) -> Kernel:
             found = [positions.get(key, absent) for key in x.ravel().tolist()]
             return np.asarray(answers[found]).reshape(x.shape)
 
-        return NumpyKernel(look_up_strings)
+        return kernels.NumpyKernel(look_up_strings)
 
     order = np.argsort(keys.array(), kind="stable")
     ordered = keys.array()[order]
@@ -115,7 +114,7 @@ def map_keys(x: Value, *, keys: Constant, values: Constant) -> Kernel:
         found = (ordered[at] == flat) | (np.isnan(ordered[at]) & np.isnan(flat))
         return np.asarray(answers[np.where(found, order[at], absent)]).reshape(x.shape)
 
-    return NumpyKernel(look_up_numbers)
+    return kernels.NumpyKernel(look_up_numbers)
 
 
 def _look_up(g: Builder, x: Value, keys: Array, values: Array, default: object) -> Value:
@@ -201,7 +200,7 @@ def _one_hot(node: Node) -> Fact:
 @operator(domain=ML, facts=_one_hot)
 def one_hot_encoder(
     x: Value, *, cats_strings: Strings = (), cats_int64s: Ints = (), zeros: int = 1
-) -> Kernel:
+) -> Recipe:
     categories = class_labels(cats_int64s, cats_strings).tolist()
     columns = {category: column for column, category in enumerate(categories)}
 
@@ -214,14 +213,14 @@ def one_hot_encoder(
         y[np.arange(x.size), found] = found >= 0
         return y.reshape(*x.shape, len(categories))
 
-    return NumpyKernel(encode)
+    return kernels.NumpyKernel(encode)
 
 
 @operator(domain=ML, facts=lambda node: Fact(FLOAT32, container=True))
 def zip_map(
     x: Value, *, classlabels_int64s: Ints = (), classlabels_strings: Strings = ()
-) -> Kernel:
-    return classical.ZipMap(class_labels(classlabels_int64s, classlabels_strings).tolist())
+) -> Recipe:
+    return kernels.ZipMap(class_labels(classlabels_int64s, classlabels_strings).tolist())
 
 
 def _row(given: object, keys: Sequence[Any] | None, dtype: int) -> Array:
@@ -240,15 +239,15 @@ def _vectorised(node: Node) -> Fact:
 @operator(domain=ML, facts=_vectorised)
 def dict_vectorizer(
     x: Value, *, string_vocabulary: Strings = (), int64_vocabulary: Ints = ()
-) -> Kernel:
+) -> Recipe:
     vocabulary, dtype = string_vocabulary or int64_vocabulary, x.dtype
-    return NumpyKernel(lambda x: _row(x, vocabulary, dtype).astype(numpy_type(dtype)))
+    return kernels.NumpyKernel(lambda x: _row(x, vocabulary, dtype).astype(numpy_type(dtype)))
 
 
 @operator(domain=ML, facts=lambda node: Fact(MAP_CASTS[node.attrs["cast_to"]], [1, None]))
 def cast_map(
     x: Value, *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1
-) -> Kernel:
+) -> Recipe:
     if cast_to not in MAP_CASTS or map_form not in ("DENSE", "SPARSE") or max_map >> 31:
         raise InvalidGraph(f"cannot cast a map {cast_to} in the form {map_form} of {max_map}")
     dtype, keys = MAP_CASTS[cast_to], range(max_map) if map_form == "SPARSE" else None
@@ -262,4 +261,4 @@ def cast_map(
         except (ValueError, OverflowError) as error:
             raise InvalidArgument(f"the map holds a value that cannot be cast: {error}") from None
 
-    return NumpyKernel(cast)
+    return kernels.NumpyKernel(cast)

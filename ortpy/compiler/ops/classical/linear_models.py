@@ -8,15 +8,15 @@ import numpy as np
 
 from ortpy._kernels.classical.features import couple
 from ortpy._kernels.dtypes import FLOAT32, INT64
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.runtime.program import NumpyKernel
-from ortpy.compiler.graph.constant import Array
 from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.registry import INTERNAL, ML, composite, operator
 from ortpy.compiler.opdef.signature import Floats, Ints, Strings
 from ortpy.compiler.ops.classical import scores
 from ortpy.errors import InvalidArgument, InvalidGraph
+from ortpy.runtime.constant import Array
+from ortpy.runtime.plan import Recipe
 
 KERNEL_TYPES = ("LINEAR", "POLY", "RBF", "SIGMOID")
 SIMILARITIES_AT_ONCE = 1 << 18
@@ -114,9 +114,9 @@ def _decided(node: Node) -> list[Fact]:
 
 
 @operator(domain=INTERNAL, facts=_decided)
-def support_vectors(x: Value, *, decide: Callable[[Array], object], width: int) -> Kernel:
+def support_vectors(x: Value, *, decide: Callable[[Array], object], width: int) -> Recipe:
     """Gives scores and, for a classifier, the winning class's number."""
-    return NumpyKernel(decide)
+    return kernels.NumpyKernel(decide)
 
 
 @composite("SVMRegressor", domain=ML)

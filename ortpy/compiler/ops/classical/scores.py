@@ -5,15 +5,15 @@ from __future__ import annotations
 import numpy as np
 
 from ortpy._kernels.dtypes import FLOAT32, INT64
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.runtime.program import NumpyKernel
-from ortpy.compiler.graph.constant import Array
 from ortpy.compiler.graph.ir import Dim, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.facts import like_input
 from ortpy.compiler.opdef.registry import INTERNAL, operator
 from ortpy.compiler.opdef.signature import Ints, Strings
 from ortpy.errors import InvalidGraph
+from ortpy.runtime.constant import Array
+from ortpy.runtime.plan import Recipe
 
 POST_TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 
@@ -78,7 +78,7 @@ def classified_by_one_score(
 
 
 @operator(domain=INTERNAL, facts=like_input)
-def probit(x: Value) -> Kernel:
+def probit(x: Value) -> Recipe:
     """By Winitzki's approximation of the inverse error function, as in ONNX's own evaluator."""
 
     def compute(p: Array) -> Array:
@@ -88,4 +88,4 @@ def probit(x: Value) -> Kernel:
         size = np.sqrt(2 * (np.sqrt(middle * middle - log / shape) - middle))
         return np.asarray(np.copysign(size, centred), p.dtype)
 
-    return NumpyKernel(compute)
+    return kernels.NumpyKernel(compute)

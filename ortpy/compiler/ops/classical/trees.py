@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ortpy._kernels.classical.forest import Forest
 from ortpy._kernels.dtypes import FLOAT32, FLOAT64
-from ortpy._kernels.runtime.core import Kernel
-from ortpy.compiler.graph.constant import Array, Constant
 from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.registry import INTERNAL, ML, composite, operator
 from ortpy.compiler.opdef.signature import Floats, Ints, Strings
 from ortpy.compiler.ops.classical import scores
 from ortpy.errors import InvalidGraph
+from ortpy.runtime.constant import Array, Constant
+from ortpy.runtime.plan import Recipe
 
 LEQ, LT, GTE, GT, EQ, NEQ, MEMBER, LEAF = range(8)
 MODES = {
@@ -147,7 +147,7 @@ def _forest(
     aggregate: int = AGGREGATES.index("SUM"),
     dtype: int = FLOAT32,
 ) -> Value:
-    kernel = Forest(*tables, base, aggregate, dtype)
+    kernel = kernels.Forest(*tables, base, aggregate, dtype)
     return g.op("ortpy.Forest", x, kernel=kernel, targets=len(base), dtype=dtype)
 
 
@@ -156,7 +156,7 @@ def _scored(node: Node) -> Fact:
 
 
 @operator(domain=INTERNAL, facts=_scored)
-def forest(x: Value, *, kernel: Forest, targets: int, dtype: int) -> Kernel:
+def forest(x: Value, *, kernel: Recipe, targets: int, dtype: int) -> Recipe:
     return kernel
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from ortpy._kernels.dtypes import FLOAT32
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.runtime.program import NumpyKernel
 from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.registry import INTERNAL, operator
+from ortpy.runtime.plan import Recipe
 
 
 def _facts(node: Node) -> list[Fact]:
@@ -18,7 +18,7 @@ def _facts(node: Node) -> list[Fact]:
 
 
 @operator(domain=INTERNAL, facts=_facts, random=True, keeps_halves=True)
-def custom(*inputs: Value | None, call: Any, types: Any, node: Node) -> Kernel:
+def custom(*inputs: Value | None, call: Any, types: Any, node: Node) -> Recipe:
     """`call(expected, arguments)` holds its results to the types on which passes have relied."""
     expected = [Fact(value.dtype, container=value.container) for value in node.outputs]
-    return NumpyKernel(lambda *arguments: call(expected, arguments))
+    return kernels.NumpyKernel(lambda *arguments: call(expected, arguments))

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from ortpy._kernels.dtypes import INT64, numpy_type
-from ortpy._kernels.runtime import control
-from ortpy._kernels.runtime.core import Kernel
-from ortpy.compiler.graph.constant import Array, Constant
 from ortpy.compiler.graph.ir import Dim, Fact, Graph, Node, Value
 from ortpy.compiler.graph.reader import declared_shapes
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.bodies import check_body, common_shape, learn_carried, own_inputs
 from ortpy.compiler.opdef.infer import learn
 from ortpy.compiler.opdef.registry import operator
 from ortpy.compiler.opdef.signature import Ints
 from ortpy.errors import InvalidGraph
+from ortpy.runtime.constant import Array, Constant
+from ortpy.runtime.plan import Recipe
 
 
 def _either(a: Value, b: Value) -> Fact:
@@ -37,8 +37,8 @@ def _if_facts(node: Node) -> list[Fact]:
 
 
 @operator("If", facts=_if_facts, body_facts=_check_branches, keeps_halves=True)
-def if_(cond: Value, *, then_branch: Graph, else_branch: Graph) -> Kernel:
-    return control.If(then_branch.program, else_branch.program)
+def if_(cond: Value, *, then_branch: Graph, else_branch: Graph) -> Recipe:
+    return kernels.If(then_branch.plan, else_branch.plan)
 
 
 def _stacked(entry: Value, axis: int, length: Dim | None) -> Fact:
@@ -90,10 +90,10 @@ def _loop_facts(node: Node) -> list[Fact]:
 @operator(facts=_loop_facts, body_facts=_loop_body_facts, keeps_halves=True)
 def loop(
     M: Value | None = None, cond: Value | None = None, *v_initial: Value, body: Graph, node: Node
-) -> Kernel:
+) -> Recipe:
     stacks = node.outputs[len(v_initial) :]
     empties = _empty_stacks(stacks, body, 1 + len(v_initial), (0,) * len(stacks))
-    return control.Loop(body.program, len(v_initial), empties, body.inputs[0].rank or 0)
+    return kernels.Loop(body.plan, len(v_initial), empties, body.inputs[0].rank or 0)
 
 
 def _scan_parts(node: Node) -> tuple[list[Value], list[Value]]:
@@ -143,7 +143,7 @@ def scan(
     scan_output_axes: Ints | None = None,
     scan_output_directions: Ints | None = None,
     node: Node,
-) -> Kernel:
+) -> Recipe:
     def walks(side: str, count: int) -> list[tuple[int, int]]:
         axes, directions = (
             _for_each(node, f"scan_{side}_{x}", count) for x in ("axes", "directions")
@@ -153,4 +153,4 @@ def scan(
     carried = len(inputs) - num_scan_inputs
     outputs = walks("output", len(body.outputs) - carried)
     empties = _empty_stacks(node.outputs[carried:], body, carried, tuple(x for x, _ in outputs))
-    return control.Scan(body.program, carried, empties, walks("input", num_scan_inputs), outputs)
+    return kernels.Scan(body.plan, carried, empties, walks("input", num_scan_inputs), outputs)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from ortpy import errors
-from ortpy.compiler.graph.constant import Constant
 from ortpy.compiler.graph.ir import Node, Value
 from ortpy.compiler.graph.proto import Message
 from ortpy.compiler.graph.reader import Context, GraphReader, Scope, read_opsets
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.infer import operator_of
 from ortpy.compiler.opdef.registry import composite
+from ortpy.runtime.constant import Constant
 
 # The opset in which each first appears.
 DEFINED_BY_BODY = {

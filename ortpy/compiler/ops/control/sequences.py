@@ -7,16 +7,15 @@ from typing import Any
 import numpy as np
 
 from ortpy._kernels.dtypes import BOOL, FLOAT32, INT64, UNKNOWN
-from ortpy._kernels.runtime.control import Driver, Invoker
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.runtime.program import NumpyKernel
-from ortpy._kernels.tensor import views
-from ortpy.compiler.graph.constant import Array
+from ortpy._kernels.runtime.control import Invoker
 from ortpy.compiler.graph.ir import Fact, Graph, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.bodies import check_body, own_inputs
 from ortpy.compiler.opdef.infer import learn
 from ortpy.compiler.opdef.registry import operator
 from ortpy.errors import InvalidArgument, InvalidGraph
+from ortpy.runtime.constant import Array
+from ortpy.runtime.plan import Recipe
 
 
 def _container(node: Node) -> Fact:
@@ -51,13 +50,13 @@ def _empty_facts(node: Node) -> Fact:
 
 
 @operator(since=11, facts=_empty_facts)
-def sequence_empty(*, dtype: int | None = None) -> Kernel:
-    return NumpyKernel(list)
+def sequence_empty(*, dtype: int | None = None) -> Recipe:
+    return kernels.NumpyKernel(list)
 
 
 @operator(since=11, facts=_container, keeps_halves=True)
-def sequence_construct(first: Value, *others: Value) -> Kernel:
-    return NumpyKernel(lambda *tensors: _alike(list(tensors)))
+def sequence_construct(first: Value, *others: Value) -> Recipe:
+    return kernels.NumpyKernel(lambda *tensors: _alike(list(tensors)))
 
 
 def _insert_facts(node: Node) -> Fact:
@@ -65,7 +64,7 @@ def _insert_facts(node: Node) -> Fact:
 
 
 @operator(since=11, facts=_insert_facts, keeps_halves=True)
-def sequence_insert(input_sequence: Value, tensor: Value, position: Value | None = None) -> Kernel:
+def sequence_insert(input_sequence: Value, tensor: Value, position: Value | None = None) -> Recipe:
     def insert(sequence: list[Array], tensor: Array, position: Array | None = None) -> list[Array]:
         longer = _listed(sequence).copy()
         _alike([*sequence[:1], tensor])
@@ -73,32 +72,32 @@ def sequence_insert(input_sequence: Value, tensor: Value, position: Value | None
         longer.insert(at, tensor)
         return longer
 
-    return NumpyKernel(insert)
+    return kernels.NumpyKernel(insert)
 
 
 @operator(since=11, facts=_container, keeps_halves=True)
-def sequence_erase(input_sequence: Value, position: Value | None = None) -> Kernel:
+def sequence_erase(input_sequence: Value, position: Value | None = None) -> Recipe:
     def erase(sequence: list[Array], position: Array | None = None) -> list[Array]:
         at = _index(np.array(-1) if position is None else position, sequence)
         return sequence[:at] + sequence[at + 1 :]
 
-    return NumpyKernel(erase)
+    return kernels.NumpyKernel(erase)
 
 
 @operator(since=11, keeps_halves=True)
-def sequence_at(input_sequence: Value, position: Value) -> Kernel:
-    return NumpyKernel(lambda sequence, position: sequence[_index(position, sequence)])
+def sequence_at(input_sequence: Value, position: Value) -> Recipe:
+    return kernels.NumpyKernel(lambda sequence, position: sequence[_index(position, sequence)])
 
 
 @operator(since=11, facts=lambda node: Fact(INT64, ()), keeps_halves=True)
-def sequence_length(input_sequence: Value) -> Kernel:
-    return NumpyKernel(lambda sequence: np.array(len(_listed(sequence)), np.int64))
+def sequence_length(input_sequence: Value) -> Recipe:
+    return kernels.NumpyKernel(lambda sequence: np.array(len(_listed(sequence)), np.int64))
 
 
 @operator(since=11, facts=_container, keeps_halves=True)
 def split_to_sequence(
     input: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1
-) -> Kernel:
+) -> Recipe:
     def cut(x: Array, split: Array | None = None) -> list[Array]:
         if not -x.ndim <= axis < x.ndim:
             raise InvalidArgument(f"axis {axis} does not exist at rank {x.ndim}")
@@ -107,7 +106,7 @@ def split_to_sequence(
             return [np.asarray(x.take(index, axis), x.dtype) for index in range(length)]
         return [x[(*before, slice(*part))] for part in _parts(length, split)]
 
-    return NumpyKernel(cut)
+    return kernels.NumpyKernel(cut)
 
 
 def _parts(length: int, split: Array | None) -> list[tuple[int, int]]:
@@ -121,9 +120,9 @@ def _parts(length: int, split: Array | None) -> list[tuple[int, int]]:
 
 
 @operator(since=11, keeps_halves=True)
-def concat_from_sequence(input_sequence: Value, *, axis: int, new_axis: int = 0) -> Kernel:
+def concat_from_sequence(input_sequence: Value, *, axis: int, new_axis: int = 0) -> Recipe:
     join: Any = np.stack if new_axis else np.concatenate
-    return NumpyKernel(lambda sequence: join(_alike(_listed(sequence)), axis))
+    return kernels.NumpyKernel(lambda sequence: join(_alike(_listed(sequence)), axis))
 
 
 def _map_body_facts(node: Node) -> None:
@@ -138,8 +137,8 @@ def _map_facts(node: Node) -> list[Fact]:
 
 
 @operator(since=17, facts=_map_facts, body_facts=_map_body_facts, keeps_halves=True)
-def sequence_map(input_sequence: Value, *additional_inputs: Value, body: Graph) -> Kernel:
-    program, count = body.program, 1 + len(additional_inputs)
+def sequence_map(input_sequence: Value, *additional_inputs: Value, body: Graph) -> Recipe:
+    count, output_count = 1 + len(additional_inputs), len(body.outputs)
 
     def map_over(invoke: Invoker, *operands: Any) -> list[list[Array]]:
         inputs, captured = operands[:count], operands[count:]
@@ -147,10 +146,10 @@ def sequence_map(input_sequence: Value, *additional_inputs: Value, body: Graph) 
         columns = [x if isinstance(x, list) else [x] * length for x in inputs]
         if len(lengths := {len(column) for column in columns}) > 1:
             raise InvalidArgument(f"the sequences have different lengths: {sorted(lengths)}")
-        rows = [invoke(program, [*row, *captured]) for row in zip(*columns, strict=True)]
-        return [[row[index] for row in rows] for index in range(program.output_count)]
+        rows = [invoke(0, [*row, *captured]) for row in zip(*columns, strict=True)]
+        return [[row[index] for row in rows] for index in range(output_count)]
 
-    return Driver(map_over)
+    return kernels.Driver(map_over, body.plan)
 
 
 def _optional_facts(node: Node) -> Fact:
@@ -159,22 +158,22 @@ def _optional_facts(node: Node) -> Fact:
 
 
 @operator(since=15, facts=_optional_facts, keeps_halves=True)
-def optional(input: Value | None = None, *, type: Value | None = None) -> Kernel:
+def optional(input: Value | None = None, *, type: Value | None = None) -> Recipe:
     if input is None and type is None:
         raise InvalidGraph("it needs an input or the attribute 'type'")
-    return views.Identity() if input else NumpyKernel(lambda: None)
+    return kernels.Identity() if input else kernels.NumpyKernel(lambda: None)
 
 
 @operator(since=15, facts=lambda node: Fact(BOOL, ()), keeps_halves=True)
-def optional_has_element(input: Value | None = None) -> Kernel:
-    return NumpyKernel(lambda element=None: np.array(element is not None))
+def optional_has_element(input: Value | None = None) -> Recipe:
+    return kernels.NumpyKernel(lambda element=None: np.array(element is not None))
 
 
 @operator(since=15, keeps_halves=True)
-def optional_get_element(input: Value) -> Kernel:
+def optional_get_element(input: Value) -> Recipe:
     def unwrap(element: Any) -> Any:
         if element is None:
             raise InvalidArgument("the optional is empty")
         return element
 
-    return NumpyKernel(unwrap)
+    return kernels.NumpyKernel(unwrap)

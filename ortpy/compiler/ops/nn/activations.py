@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from ortpy._kernels.dtypes import FLOAT64, INTEGERS
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.tensor.elementwise import SameShape
 from ortpy.compiler.graph.ir import Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder, rank_of
 from ortpy.compiler.opdef.facts import broadcast, like_input
 from ortpy.compiler.opdef.registry import INTERNAL, MICROSOFT, composite, operator
 from ortpy.compiler.ops.tensor.elementwise import kernel
 from ortpy.errors import InvalidGraph
+from ortpy.runtime.plan import Recipe
 
 
 @operator(facts=like_input, elementwise=True)
-def leaky_relu(x: Value, *, alpha: float = 0.01) -> Kernel:
+def leaky_relu(x: Value, *, alpha: float = 0.01) -> Recipe:
     return kernel("PRelu", 1, alpha)
 
 
 @operator("PRelu", since=7, facts=broadcast, elementwise=True)
-def prelu(x: Value, slope: Value) -> Kernel:
+def prelu(x: Value, slope: Value) -> Recipe:
     return kernel("PRelu", 2)
 
 
@@ -31,37 +31,37 @@ def prelu_by_channel(g: Builder, x: Value, slope: Value) -> Value:
 
 
 @operator(facts=like_input, elementwise=True)
-def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Kernel:
+def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Recipe:
     return kernel("ThresholdedRelu", 1, alpha)
 
 
 @operator(facts=like_input, elementwise=True)
-def elu(x: Value, *, alpha: float = 1.0) -> Kernel:
+def elu(x: Value, *, alpha: float = 1.0) -> Recipe:
     return kernel("Elu", 1, alpha)
 
 
 @operator(facts=like_input, elementwise=True)
-def celu(x: Value, *, alpha: float = 1.0) -> Kernel:
+def celu(x: Value, *, alpha: float = 1.0) -> Recipe:
     return kernel("Celu", 1, alpha)
 
 
 @operator(facts=like_input, elementwise=True)
-def selu(x: Value, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Kernel:
+def selu(x: Value, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Recipe:
     return kernel("Selu", 1, alpha, gamma)
 
 
 @operator(facts=like_input, elementwise=True)
-def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Kernel:
+def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Recipe:
     return kernel("HardSigmoid", 1, alpha, beta)
 
 
 @operator(facts=like_input, elementwise=True)
-def swish(x: Value, *, alpha: float = 1.0) -> Kernel:
+def swish(x: Value, *, alpha: float = 1.0) -> Recipe:
     return kernel("Silu", 1) if alpha == 1 else kernel("Swish", 1, alpha)
 
 
 @operator(facts=like_input, elementwise=True)
-def gelu(x: Value, *, approximate: str = "none") -> Kernel:
+def gelu(x: Value, *, approximate: str = "none") -> Recipe:
     if approximate not in ("none", "tanh"):
         raise InvalidGraph(f"approximate is {approximate!r}, not none or tanh")
     return kernel("GeluTanh" if approximate == "tanh" else "Gelu", 1)
@@ -77,8 +77,8 @@ def shrink(g: Builder, input: Value, *, bias: float = 0.0, lambd: float = 0.5) -
 
 
 @operator(domain=INTERNAL, facts=like_input, keeps_halves=True)
-def same_shape(a: Value, b: Value) -> Kernel:
-    return SameShape()
+def same_shape(a: Value, b: Value) -> Recipe:
+    return kernels.SameShape()
 
 
 def _gate(g: Builder, a: Value, b: Value) -> Value:

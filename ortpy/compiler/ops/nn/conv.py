@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from ortpy._kernels.conv.conv_transpose import ConvTranspose
-from ortpy._kernels.conv.convolution import Conv
-from ortpy._kernels.conv.depthwise import LARGEST_GROUP, MAX_OUTER_TAPS, Depthwise
+from ortpy._kernels.conv.depthwise import LARGEST_GROUP, MAX_OUTER_TAPS
+from ortpy._kernels.conv.filters import Filter
 from ortpy._kernels.conv.window import Window
+from ortpy._kernels.conv.winograd import winograd_form
 from ortpy._kernels.dtypes import FLOAT32, UNKNOWN
-from ortpy._kernels.runtime.core import Kernel
 from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
-from ortpy.compiler.opdef.registry import INTERNAL, MICROSOFT, Step, composite, operator
+from ortpy.compiler.opdef.registry import INTERNAL, MICROSOFT, Lowered, composite, operator
 from ortpy.compiler.opdef.signature import Floats, Ints
 from ortpy.compiler.opdef.sizes import product
 from ortpy.compiler.ops.nn.window import (
@@ -22,17 +24,22 @@ from ortpy.compiler.ops.nn.window import (
     output_shape,
     spatial_rank_of,
 )
-from ortpy.errors import InvalidGraph
+from ortpy.compiler.ops.tensor.matmul import float_weights
+from ortpy.errors import InvalidArgument, InvalidGraph
+from ortpy.runtime.constant import Array, Constant
+from ortpy.runtime.plan import Recipe
 
 MAX_FILTER_GROWTH = 64
+# Where sizes are free, a filter of few weights is taken to meet a large plane.
+MAX_GUESSED_WEIGHTS, GUESSED_PIXELS = 128 * 128 * 9, 4096
 WINDOW_ATTRIBUTES = ("strides", "dilations", "pads", "auto_pad", "output_padding", "output_shape")
 
 
-def window_of(node: Node) -> Window:
-    """Of a channels-last node. Its kernel shape is right only if the weights' is static."""
+def window_of(node: Node, make: Any = Window) -> Any:
+    """Of a channels-last node, or its recipe. Its taps are right only if the weights' are known."""
     settings = {name: node.attrs[name] for name in WINDOW_ATTRIBUTES if name in node.attrs}
     transposed = "output_padding" in node.attrs
-    return Window(node.attrs["rank"], _taps(node.inputs[1]), transposed=transposed, **settings)
+    return make(node.attrs["rank"], _taps(node.inputs[1]), transposed=transposed, **settings)
 
 
 def _taps(weights: Value) -> Any:
@@ -153,7 +160,7 @@ def conv_channels_last(
     input_slope: float = 1.0,
     paired: int = 0,
     node: Node,
-) -> Kernel | Step:
+) -> Recipe | Lowered:
     """Weights keep ONNX's layout. An `input_slope` applies a leaky ReLU to the input.
 
     If `paired`, the input channels of x and the weights are pairs of bfloat16.
@@ -163,9 +170,12 @@ def conv_channels_last(
         is_narrow = is_depthwise(weights, 1) and strides[-1:] in ((), (1,))
     else:
         is_narrow = is_depthwise(weights, group, LARGEST_GROUP)
+    if x.dtype not in (FLOAT32, UNKNOWN):
+        return _in_numpy(node)
     if is_narrow and input_slope == 1 and not paired:
-        return _filter_step(node, Depthwise)
-    return _filter_step(node, Conv, winograd=bool(winograd), input_slope=input_slope, paired=paired)
+        return _filter(node, kernels.Depthwise, _pack_by_tap)
+    pack = partial(_pack_as_matrices, node)
+    return _filter(node, partial(kernels.Conv, input_slope=input_slope), pack)
 
 
 @operator("ConvTranspose", domain=INTERNAL, facts=conv_facts, takes_epilogue=True)
@@ -183,10 +193,17 @@ def conv_transpose_channels_last(
     pads: Ints = (),
     strides: Ints = (),
     node: Node,
-) -> Kernel | Step:
+) -> Recipe | Lowered:
+    if x.dtype not in (FLOAT32, UNKNOWN):
+        return _in_numpy(node)
     if group > 1 and is_depthwise(weights, group) and dilations[-1:] in ((), (1,)):
-        return _filter_step(node, Depthwise)
-    return _filter_step(node, None if _is_mostly_gaps(node) else ConvTranspose)
+        return _filter(node, kernels.Depthwise, _pack_by_tap)
+    if _is_mostly_gaps(node):
+        return _in_numpy(node)
+    window = window_of(node, kernels.Window)
+    return _filter(
+        node, kernels.ConvTranspose, lambda w: [kernels.TransposedWeights(window, group, w)]
+    )
 
 
 def _is_mostly_gaps(node: Node) -> bool:
@@ -199,13 +216,58 @@ def _is_mostly_gaps(node: Node) -> bool:
     return bool(_taps(node.inputs[1])) and growth > MAX_FILTER_GROWTH
 
 
-def _filter_step(node: Node, kernel: Any, **settings: Any) -> Kernel | Step:
-    x, weights, bias = node.inputs[0], node.inputs[1], node.input(2)
-    window, group = window_of(node), node.attrs["group"]
-    if kernel is None or x.dtype not in (FLOAT32, UNKNOWN):
-        from ortpy.compiler.ops.nn.plain_conv import plain_conv
+def _in_numpy(node: Node) -> Recipe:
+    from ortpy.compiler.ops.nn.plain_conv import plain_conv
 
-        return plain_conv(window, group)
+    return plain_conv(window_of(node), node.attrs["group"])
+
+
+def _filter(
+    node: Node, kernel: Callable[..., Recipe], pack: Callable[[Constant], list[Recipe]]
+) -> Lowered:
+    x, weights, bias = node.inputs[0], node.inputs[1], node.input(2)
+    window, group = window_of(node, kernels.Window), node.attrs["group"]
     if weights.constant is None or weights.dtype != FLOAT32:
-        return Step(kernel(window, group, **settings), [x, bias, weights])
-    return Step(kernel(window, group, weights.constant.array(), **settings), [x, bias])
+        return Lowered(kernel(window, group), [x, bias, weights])
+    Filter(window_of(node), group, weights.shape)  # refuses a shape that the packers could not take
+    return Lowered(kernel(window, group, weights.shape, *pack(weights.constant)), [x, bias])
+
+
+def _pack_by_tap(weights: Constant) -> list[Recipe]:
+    shape = *weights.shape[:2], math.prod(weights.shape[2:])
+    return [kernels.Packed(weights.derive(lambda array: array.reshape(shape).T, shape[::-1]))]
+
+
+def _pack_as_matrices(node: Node, weights: Constant) -> list[Recipe]:
+    groups, taps, paired = node.attrs["group"], math.prod(weights.shape[2:]), node.attrs["paired"]
+    outputs, depth = weights.shape[0] // groups, weights.shape[1] * taps
+
+    def by_group(array: Array) -> Array:
+        return array.reshape(groups, outputs, depth).transpose(0, 2, 1)
+
+    matrices = weights.shared(
+        ("by group", groups), lambda: weights.rearranged(by_group, (groups, depth, outputs))
+    )
+    may_transform = bool(node.attrs["winograd"]) and taps > 1 and not paired
+    direct = float_weights(matrices, taps=taps, may_narrow=not may_transform, paired=bool(paired))
+    if not may_transform:
+        return [direct]
+    form = expected_winograd_form(node)
+    transformed = None if form is None else kernels.WinogradWeights(direct, taps, form)
+    return [direct, kernels.Winograd(direct, taps, transformed)]
+
+
+def expected_winograd_form(node: Node) -> int | None:
+    """The form that calls will probably choose for a convolution with constant weights, if any."""
+    x, weights, rank = node.inputs[0], node.inputs[1].constant, node.attrs["rank"]
+    sizes = x.shape[1:-1] if x.shape else (None,) * rank
+    if unknown := sum(not isinstance(size, int) for size in sizes):
+        if weights.size > MAX_GUESSED_WEIGHTS:
+            return None
+        guess = round(GUESSED_PIXELS ** (1 / unknown))
+        sizes = [size if isinstance(size, int) else guess for size in sizes]
+    channels = weights.shape[1], weights.shape[0] // node.attrs["group"]
+    try:
+        return winograd_form(window_of(node), sizes, *channels)
+    except InvalidArgument:  # a call will say so
+        return None

@@ -11,14 +11,14 @@ import numpy as np
 from ortpy import errors
 from ortpy._kernels.conv.window import Window
 from ortpy._kernels.dtypes import UINT8
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.runtime.program import NumpyKernel
-from ortpy.compiler.graph.constant import Array
 from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.facts import same_rank
 from ortpy.compiler.opdef.registry import operator
 from ortpy.compiler.opdef.signature import Ints
 from ortpy.errors import InvalidArgument, InvalidGraph
+from ortpy.runtime.constant import Array
+from ortpy.runtime.plan import Recipe
 
 IMAGE_FORMATS = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")
 CHANNEL_COUNTS = {"RGB": 3, "BGR": 3, "Grayscale": 1}
@@ -33,7 +33,7 @@ def max_unpool(
     kernel_shape: Ints,
     strides: Ints = (),
     pads: Ints = (),
-) -> Kernel:
+) -> Recipe:
     window = Window(len(kernel_shape), kernel_shape, strides, pads=pads, transposed=True)
 
     def unpool(x: Array, indices: Array, output_shape: Array | None = None) -> Array:
@@ -51,7 +51,7 @@ def max_unpool(
         y[indices.ravel()] = x.ravel()
         return y.reshape(shape)
 
-    return NumpyKernel(unpool)
+    return kernels.NumpyKernel(unpool)
 
 
 def _bins(start: int, end: int, count: int, length: int) -> list[slice]:
@@ -69,7 +69,7 @@ def _pooled_regions(node: Node) -> Fact:
 @operator(facts=_pooled_regions)
 def max_roi_pool(
     x: Value, rois: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0
-) -> Kernel:
+) -> Recipe:
     if len(pooled_shape) != 2 or min(pooled_shape) < 1:
         raise InvalidGraph(f"pooled_shape must be 2 positive lengths, not {list(pooled_shape)}")
 
@@ -89,7 +89,7 @@ def max_roi_pool(
                         y[roi, :, i, j] = cell.max((1, 2))
         return y
 
-    return NumpyKernel(pool)
+    return kernels.NumpyKernel(pool)
 
 
 def _folded(node: Node) -> Fact:
@@ -111,7 +111,7 @@ def col2im(
     strides: Ints = (),
     dilations: Ints = (),
     pads: Ints = (),
-) -> Kernel:
+) -> Recipe:
     def fold(x: Array, image_shape: Array, block_shape: Array) -> Array:
         image, block = image_shape.ravel().tolist(), block_shape.ravel().tolist()
         rank, taps = len(image), math.prod(block)
@@ -138,7 +138,7 @@ def col2im(
             y[..., *targets] += x[:, :, *tap, *sources]
         return y
 
-    return NumpyKernel(fold)
+    return kernels.NumpyKernel(fold)
 
 
 def _decoded(node: Node) -> Fact:
@@ -146,7 +146,7 @@ def _decoded(node: Node) -> Fact:
 
 
 @operator(facts=_decoded)
-def image_decoder(encoded_stream: Value, *, pixel_format: str = "RGB") -> Kernel:
+def image_decoder(encoded_stream: Value, *, pixel_format: str = "RGB") -> Recipe:
     if pixel_format not in CHANNEL_COUNTS:
         raise InvalidGraph(f"{pixel_format!r} is not one of {', '.join(CHANNEL_COUNTS)}")
     try:
@@ -163,4 +163,4 @@ def image_decoder(encoded_stream: Value, *, pixel_format: str = "RGB") -> Kernel
             return np.empty((0, 0, CHANNEL_COUNTS[pixel_format]), np.uint8)
         return pixels[..., ::-1] if pixel_format == "BGR" else np.atleast_3d(pixels)
 
-    return NumpyKernel(decode)
+    return kernels.NumpyKernel(decode)

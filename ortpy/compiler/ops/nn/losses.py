@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.runtime.program import NumpyKernel
-from ortpy.compiler.graph.constant import Array
 from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.registry import composite, operator
 from ortpy.errors import InvalidArgument, InvalidGraph
+from ortpy.runtime.constant import Array
+from ortpy.runtime.plan import Recipe
 
 
 def _loss_facts(node: Node) -> Fact:
@@ -26,7 +26,7 @@ def negative_log_likelihood_loss(
     *,
     ignore_index: int | None = None,
     reduction: str = "mean",
-) -> Kernel:
+) -> Recipe:
     if reduction not in ("none", "sum", "mean"):
         raise InvalidGraph(f"reduction is {reduction!r}, not one of none, sum, mean")
 
@@ -46,7 +46,7 @@ def negative_log_likelihood_loss(
             losses = losses.sum() / (shares.sum() if reduction == "mean" else 1)
         return np.asarray(losses, scores.dtype)
 
-    return NumpyKernel(compute)
+    return kernels.NumpyKernel(compute)
 
 
 @composite()

@@ -9,15 +9,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ortpy._kernels.dtypes import FLOAT32, FLOAT64, HALVES
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.tensor import norm as kernels
 from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.facts import like_input
 from ortpy.compiler.opdef.registry import INTERNAL, MICROSOFT, composite, operator
 from ortpy.compiler.opdef.signature import Ints
 from ortpy.compiler.ops.tensor.reduce import axes_from
 from ortpy.errors import InvalidGraph
+from ortpy.runtime.plan import Recipe
 
 
 def _layer_facts(node: Node) -> list[Fact]:
@@ -29,7 +29,7 @@ def _layer_facts(node: Node) -> list[Fact]:
 @operator("LayerNorm", domain=INTERNAL, facts=_layer_facts, takes_epilogue=True)
 def layer_norm(
     x: Value, scale: Value | None = None, bias: Value | None = None, *, axis: int, epsilon: float
-) -> Kernel:
+) -> Recipe:
     """`scale` and `bias` have one value for each of a normalised row's."""
     return kernels.LayerNorm(axis, epsilon, centred=True)
 
@@ -37,7 +37,7 @@ def layer_norm(
 @operator("RMSNorm", domain=INTERNAL, facts=_layer_facts, takes_epilogue=True)
 def rms_norm(
     x: Value, scale: Value | None = None, bias: Value | None = None, *, axis: int, epsilon: float
-) -> Kernel:
+) -> Recipe:
     return kernels.LayerNorm(axis, epsilon, centred=False)
 
 
@@ -50,7 +50,7 @@ def group_norm(
     groups: int,
     epsilon: float,
     channels_last: int = 0,
-) -> Kernel:
+) -> Recipe:
     """`scale` and `bias` have one value a channel. With `groups` 0, each channel is a group."""
     return kernels.GroupNorm(groups, epsilon, channels_last)
 

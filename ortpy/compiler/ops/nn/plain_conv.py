@@ -5,11 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from ortpy._kernels.conv.window import Window
-from ortpy._kernels.runtime.program import NumpyKernel
-from ortpy.compiler.graph.constant import Array
+from ortpy.compiler.opdef import kernels
+from ortpy.runtime.constant import Array
+from ortpy.runtime.plan import Recipe
 
 
-def plain_conv(window: Window, groups: int) -> NumpyKernel:
+def plain_conv(window: Window, groups: int) -> Recipe:
     def convolve(x: Array, weights: Array, bias: Array | None = None) -> Array:
         if not x.ndim == weights.ndim == window.rank + 2:
             raise ValueError(f"the input and the weights must have rank {window.rank + 2}")
@@ -26,7 +27,7 @@ def plain_conv(window: Window, groups: int) -> NumpyKernel:
         y = y.reshape(*y.shape[:-2], groups * filters.shape[2])
         return y if bias is None else y + bias
 
-    return NumpyKernel(convolve)
+    return kernels.NumpyKernel(convolve)
 
 
 def _pairs(axis: dict[str, int], tap: int, transposed: bool) -> tuple[Array, Array]:

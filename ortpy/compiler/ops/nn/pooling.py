@@ -6,19 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from ortpy._kernels.conv import pooling
 from ortpy._kernels.conv.window import Window
 from ortpy._kernels.dtypes import FLOAT64, INT64
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.runtime.program import NumpyKernel
-from ortpy.compiler.graph.constant import Array
 from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.facts import like_input
 from ortpy.compiler.opdef.registry import INTERNAL, composite, operator
 from ortpy.compiler.opdef.signature import Ints
 from ortpy.compiler.ops.nn.window import channels_first, channels_last, output_shape
 from ortpy.errors import InvalidGraph
+from ortpy.runtime.constant import Array
+from ortpy.runtime.plan import Recipe
 
 WINDOW_ATTRIBUTES = ("kernel_shape", "strides", "dilations", "pads", "auto_pad", "ceil_mode")
 
@@ -81,34 +80,34 @@ def lp_pool(
     return _pool_channels_last(g, node)
 
 
-def _window(attrs: dict[str, Any]) -> Window:
+def _window(attrs: dict[str, Any], make: Any = kernels.Window) -> Any:
     given = {name: attrs[name] for name in WINDOW_ATTRIBUTES if name in attrs}
-    return Window(len(attrs["kernel_shape"]), **given)
+    return make(len(attrs["kernel_shape"]), **given)
 
 
 def _pooled(node: Node) -> list[Fact]:
     x = node.inputs[0]
     try:
-        shape = output_shape(_window(node.attrs), x)
+        shape = output_shape(_window(node.attrs, Window), x)
     except (InvalidGraph, LookupError, ValueError):  # lowering or the kernel says what is wrong
         shape = None
     return [Fact(x.dtype, shape), Fact(INT64, shape)]
 
 
 @operator("MaxPool", domain=INTERNAL, facts=_pooled)
-def max_pool_channels_last(x: Value, *, storage_order: int = 0, **window: Any) -> Kernel:
+def max_pool_channels_last(x: Value, *, storage_order: int = 0, **window: Any) -> Recipe:
     """Indices are laid out like the maxima, but count positions with the channels first."""
-    return pooling.MaxPool(_window(window), storage_order)
+    return kernels.MaxPool(_window(window), storage_order)
 
 
 @operator("AveragePool", domain=INTERNAL, facts=_pooled)
-def average_pool_channels_last(x: Value, *, count_include_pad: int = 0, **window: Any) -> Kernel:
-    return pooling.AveragePool(_window(window), count_include_pad)
+def average_pool_channels_last(x: Value, *, count_include_pad: int = 0, **window: Any) -> Recipe:
+    return kernels.AveragePool(_window(window), count_include_pad)
 
 
 @operator("LpPool", domain=INTERNAL, facts=_pooled)
-def lp_pool_channels_last(x: Value, *, p: float = 2, **window: Any) -> Kernel:
-    return pooling.LpPool(_window(window), p)
+def lp_pool_channels_last(x: Value, *, p: float = 2, **window: Any) -> Recipe:
+    return kernels.LpPool(_window(window), p)
 
 
 @composite("LRN")
@@ -126,7 +125,7 @@ def lrn(
 
 
 @operator("LRN", domain=INTERNAL, facts=like_input)
-def lrn_channels_last(x: Value, *, size: int, alpha: float, beta: float, bias: float) -> Kernel:
+def lrn_channels_last(x: Value, *, size: int, alpha: float, beta: float, bias: float) -> Recipe:
     def in_double(x: Array) -> Array:
         squares, sums = x * x, x * x
         for distance in range(1, min(size // 2 + 1, x.shape[-1])):
@@ -135,5 +134,5 @@ def lrn_channels_last(x: Value, *, size: int, alpha: float, beta: float, bias: f
                 sums[..., distance:] += squares[..., :-distance]
         return np.asarray(x / (bias + alpha / size * sums) ** beta)
 
-    kernel = pooling.LRN(size, alpha, beta, bias)
-    return NumpyKernel(in_double) if x.dtype == FLOAT64 else kernel
+    kernel = kernels.LRN(size, alpha, beta, bias)
+    return kernels.NumpyKernel(in_double) if x.dtype == FLOAT64 else kernel

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
+from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ortpy._kernels.dtypes import FLOAT32, FLOAT64
-from ortpy._kernels.gemm.float_gemm import Weights
-from ortpy._kernels.gemm.recurrent import ACTIVATIONS, Recurrent
-from ortpy._kernels.runtime.program import NumpyKernel
-from ortpy.compiler.graph.constant import Constant
+from ortpy._kernels.gemm.recurrent import ACTIVATIONS
 from ortpy.compiler.graph.ir import Fact, Node, Value
-from ortpy.compiler.opdef.registry import Step, operator
+from ortpy.compiler.opdef import kernels
+from ortpy.compiler.opdef.registry import Lowered, operator
 from ortpy.compiler.opdef.signature import Floats, Strings
+from ortpy.compiler.ops.tensor.matmul import float_weights
 from ortpy.errors import InvalidGraph
+from ortpy.runtime.constant import Constant
+from ortpy.runtime.plan import Recipe
 
 Activation = tuple[str, float, float]  # name, alpha, beta
 
@@ -60,16 +63,21 @@ def _activations(attrs: dict[str, Any], defaults: Strings) -> list[list[Activati
     return [given[index * count :][:count] + unused for index in range(directions)]
 
 
-def _pack(w: Constant, r: Constant, resets_first: bool) -> tuple[Weights, ...]:
-    def inputs() -> Weights:
-        return Weights(w.array().reshape(w.shape[0] * w.shape[1], w.shape[2]).T)
+def _pack(w: Constant, r: Constant, resets_first: bool) -> tuple[Recipe, ...]:
+    """Matrices for the input, and for the state: in two parts if the reset gate comes first."""
+    (directions, width, depth), hidden = w.shape, r.shape[2]
 
-    def recurrent() -> tuple[Weights, ...]:
-        columns, cut = r.array().transpose(0, 2, 1), 2 * r.shape[2]
-        pieces = (columns[..., :cut], columns[..., cut:]) if resets_first else (columns,)
-        return tuple(map(Weights, pieces))
+    def inputs() -> Constant:
+        shape = depth, directions * width
+        return w.rearranged(lambda array: array.reshape(shape[::-1]).T, shape)
 
-    return (w.shared("cell inputs", inputs), *r.shared(("cell state", resets_first), recurrent))
+    def state(begin: int, end: int) -> Constant:
+        shape = directions, hidden, end - begin
+        return r.rearranged(lambda array: array[:, begin:end].transpose(0, 2, 1), shape)
+
+    cuts = (0, 2 * hidden, width) if resets_first else (0, width)
+    parts = [r.shared(("cell state", cut), partial(state, *cut)) for cut in pairwise(cuts)]
+    return tuple(map(float_weights, [w.shared("cell inputs", inputs), *parts]))
 
 
 def cell_settings(
@@ -89,22 +97,24 @@ def cell_settings(
     return _activations(attrs, defaults), options
 
 
-def _layer(node: Node, gates: int, default_activations: Strings) -> Step:
+def _layer(node: Node, gates: int, default_activations: Strings) -> Lowered:
     (x, w, r, *rest), hidden = node.inputs, node.attrs["hidden_size"] or 0
     activations, options = cell_settings(node.attrs, default_activations)
     if x.dtype == FLOAT64:
         from ortpy.compiler.ops.nn.recurrent_double import layer_in_double
 
-        return Step(NumpyKernel(layer_in_double(gates, activations, options)), node.inputs)
+        return Lowered(
+            kernels.NumpyKernel(layer_in_double(gates, activations, options)), node.inputs
+        )
 
-    packed: tuple[Weights, ...] = ()
+    packed: tuple[Recipe, ...] = ()
     if all(m.constant and m.dtype == FLOAT32 and m.rank == 3 for m in (w, r)):
         hidden = hidden or r.shape[2]
         leading = (len(activations), gates * hidden)
         if w.shape[:2] == leading and r.shape == (*leading, hidden):  # or the kernel will say so
             packed = _pack(w.constant, r.constant, options.resets_first)
-    kernel = Recurrent(gates, hidden, activations, packed=packed, **options._asdict())
-    return Step(kernel, [x, None, None, *rest] if packed else node.inputs)
+    kernel = kernels.Recurrent(gates, hidden, activations, packed=packed, **options._asdict())
+    return Lowered(kernel, [x, None, None, *rest] if packed else node.inputs)
 
 
 def recurrent_facts(node: Node) -> list[Fact]:
@@ -136,7 +146,7 @@ def rnn(
     hidden_size: int | None = None,
     layout: int = 0,
     node: Node,
-) -> Step:
+) -> Lowered:
     return _layer(node, 1, ("tanh",))
 
 
@@ -158,7 +168,7 @@ def gru(
     layout: int = 0,
     linear_before_reset: int = 0,
     node: Node,
-) -> Step:
+) -> Lowered:
     return _layer(node, 3, USUAL_ACTIVATIONS[:2])
 
 
@@ -182,5 +192,5 @@ def lstm(
     input_forget: int = 0,
     layout: int = 0,
     node: Node,
-) -> Step:
+) -> Lowered:
     return _layer(node, 4, USUAL_ACTIVATIONS)

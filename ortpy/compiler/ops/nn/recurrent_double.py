@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ortpy.compiler.graph.constant import Array
 from ortpy.errors import InvalidArgument
+from ortpy.runtime.constant import Array
 
 if TYPE_CHECKING:
     from ortpy.compiler.ops.nn.recurrent import Activation, Options

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from ortpy._kernels.image.resize import Resize
-from ortpy._kernels.image.resize_axes import Sampling, scaled_length
-from ortpy._kernels.runtime.core import Kernel
+from ortpy._kernels.image.resize_axes import scaled_length
 from ortpy.compiler.graph.ir import Dim, Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.registry import composite, operator
 from ortpy.compiler.opdef.signature import Floats, Ints
+from ortpy.runtime.plan import Recipe
 
 
 def _scaled(dim: Dim, scale: float) -> Dim | None:
@@ -54,8 +54,8 @@ def resize(
     exclude_outside: int = 0,
     cubic_coeff_a: float = -0.75,
     extrapolation_value: float = 0.0,
-) -> Kernel:
-    sampling = Sampling(
+) -> Recipe:
+    sampling = kernels.Sampling(
         mode,
         coordinate_transformation_mode,
         nearest_mode,
@@ -65,7 +65,7 @@ def resize(
         exclude_outside,
         cubic_coeff_a,
     )
-    return Resize(sampling, extrapolation_value)
+    return kernels.Resize(sampling, extrapolation_value)
 
 
 @composite("Upsample", since=9)

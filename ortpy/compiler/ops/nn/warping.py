@@ -7,19 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from ortpy._kernels.conv.window import Window
 from ortpy._kernels.dtypes import BOOL, FLOAT64, INT64, INTEGERS
-from ortpy._kernels.image import boxes as box_kernels
-from ortpy._kernels.image import warping
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.runtime.program import NumpyKernel
-from ortpy.compiler.graph.constant import Array
 from ortpy.compiler.graph.ir import Dim, Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.registry import INTERNAL, composite, operator
 from ortpy.compiler.opdef.signature import Ints
 from ortpy.compiler.ops.nn.window import channels_first, channels_last, spatial_rank_of
 from ortpy.errors import InvalidArgument, InvalidGraph
+from ortpy.runtime.constant import Array
+from ortpy.runtime.plan import Recipe
 
 
 def _dim(x: Value, axis: int) -> Dim | None:
@@ -64,8 +61,8 @@ def _sampled(node: Node) -> Fact:
 @operator("GridSample", domain=INTERNAL, facts=_sampled)
 def grid_sample_channels_last(
     x: Value, grid: Value, *, mode: str, padding: str, aligned: int
-) -> Kernel:
-    return warping.GridSample(mode, padding, aligned)
+) -> Recipe:
+    return kernels.GridSample(mode, padding, aligned)
 
 
 @composite()
@@ -86,7 +83,7 @@ def _points(node: Node) -> Fact:
 
 
 @operator(domain=INTERNAL, facts=_points)
-def grid_points(size: Value, *, aligned: int) -> Kernel:
+def grid_points(size: Value, *, aligned: int) -> Recipe:
     """The homogeneous coordinates (x, y, 1) or (x, y, z, 1) of each pixel, from -1 to 1."""
 
     def compute(size: Array) -> Array:
@@ -101,7 +98,7 @@ def grid_points(size: Value, *, aligned: int) -> Kernel:
             points[..., axis] = line.reshape(n, *[1] * axis)
         return points
 
-    return NumpyKernel(compute)
+    return kernels.NumpyKernel(compute)
 
 
 @composite(since=16)
@@ -148,11 +145,11 @@ def _aligned(node: Node) -> Fact:
 
 
 @operator("RoiAlign", domain=INTERNAL, facts=_aligned)
-def roi_align_channels_last(x: Value, rois: Value, batch_indices: Value, **attrs: Any) -> Kernel:
+def roi_align_channels_last(x: Value, rois: Value, batch_indices: Value, **attrs: Any) -> Recipe:
     mode, shift = attrs["mode"].lower(), attrs["coordinate_transformation_mode"]
     if mode not in ("avg", "max") or shift not in ("half_pixel", "output_half_pixel"):
         raise InvalidGraph(f"mode {mode!r} with coordinates {shift!r} is not valid")
-    return warping.RoiAlign(
+    return kernels.RoiAlign(
         attrs["output_height"],
         attrs["output_width"],
         attrs["sampling_ratio"],
@@ -202,9 +199,9 @@ def _patches(node: Node) -> Fact:
 @operator(domain=INTERNAL, facts=_patches)
 def deformed_patches(
     x: Value, w: Value, offset: Value, mask: Value | None = None, **attrs: Any
-) -> Kernel:
-    window = Window(attrs["rank"], (), attrs["strides"], attrs["dilations"], attrs["pads"])
-    return warping.DeformedPatches(window, attrs["group"], attrs["offset_group"])
+) -> Recipe:
+    window = kernels.Window(attrs["rank"], (), attrs["strides"], attrs["dilations"], attrs["pads"])
+    return kernels.DeformedPatches(window, attrs["group"], attrs["offset_group"])
 
 
 @operator(facts=lambda node: Fact(INT64, [None, 3]))
@@ -216,5 +213,5 @@ def non_max_suppression(
     score_threshold: Value | None = None,
     *,
     center_point_box: int = 0,
-) -> Kernel:
-    return box_kernels.NonMaxSuppression(center_point_box)
+) -> Recipe:
+    return kernels.NonMaxSuppression(center_point_box)

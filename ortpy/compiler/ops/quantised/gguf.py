@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from ortpy._kernels.dtypes import FLOAT32, FLOATS, name_of, numpy_type
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.runtime.program import NumpyKernel
-from ortpy.compiler.graph.constant import Array
 from ortpy.compiler.graph.ir import Fact, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.registry import operator
 from ortpy.compiler.opdef.signature import Ints
 from ortpy.errors import InvalidArgument, InvalidGraph
 from ortpy.errors import NotImplemented as Unsupported
+from ortpy.runtime.constant import Array
+from ortpy.runtime.plan import Recipe
 
 NONLINEAR = np.array(
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int16
@@ -125,14 +125,14 @@ FORMATS: dict[str, tuple[int, int, Callable[[Array], Any]]] = {
 
 
 @operator(since=29, facts=lambda node: Fact(node.attrs["output_dtype"], node.attrs["shape"]))
-def dequantize_packed(x: Value, *, format: str, shape: Ints, output_dtype: int = FLOAT32) -> Kernel:
+def dequantize_packed(x: Value, *, format: str, shape: Ints, output_dtype: int = FLOAT32) -> Recipe:
     if format not in FORMATS:
         raise Unsupported(f"ortpy cannot decode {format!r}; it knows {', '.join(FORMATS)}")
     if output_dtype not in FLOATS:
         raise InvalidGraph(f"output_dtype must be a float type, not {name_of(output_dtype)}")
     if not shape or min(shape) < 0 or shape[-1] % FORMATS[format][0]:
         raise InvalidGraph(f"shape {list(shape)} does not end in blocks of {FORMATS[format][0]}")
-    return NumpyKernel(partial(_decode, format, shape, output_dtype))
+    return kernels.NumpyKernel(partial(_decode, format, shape, output_dtype))
 
 
 def _decode(format: str, shape: Ints, dtype: int, x: Array) -> Any:

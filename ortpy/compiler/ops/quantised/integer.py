@@ -8,14 +8,10 @@ import numpy as np
 
 from ortpy._kernels.conv.window import Window
 from ortpy._kernels.dtypes import FLOAT32, FLOAT64, INT32, INT64
-from ortpy._kernels.gemm import integer_gemm as kernels
-from ortpy._kernels.gemm.integer_weights import Weights
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.runtime.program import NumpyKernel
-from ortpy.compiler.graph.constant import Array
 from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
-from ortpy.compiler.opdef.registry import INTERNAL, MICROSOFT, Step, composite, operator
+from ortpy.compiler.opdef.registry import INTERNAL, MICROSOFT, Lowered, composite, operator
 from ortpy.compiler.opdef.signature import Ints
 from ortpy.compiler.ops.nn.window import (
     channels_first,
@@ -26,6 +22,8 @@ from ortpy.compiler.ops.nn.window import (
 from ortpy.compiler.ops.quantised.quantise import BYTES, Grid, is_single
 from ortpy.compiler.ops.tensor.matmul import product_facts
 from ortpy.errors import InvalidArgument, InvalidGraph
+from ortpy.runtime.constant import Array, Constant
+from ortpy.runtime.plan import Recipe
 
 PRODUCT = "ortpy.IntegerProduct"
 # The arguments of Window, after its rank.
@@ -56,7 +54,7 @@ def integer_product(
     group: int = 1,
     output: Grid | None = None,
     addition: tuple[Grid, Grid] | None = None,
-) -> Step:
+) -> Lowered:
     """A matrix product, or with `window` a channels-last convolution.
 
     The weights, their zero points and scales, and the bias are constants. Without scales the result
@@ -70,14 +68,16 @@ def integer_product(
     _, strides, dilations, *_ = window or ((), (), ())
     is_compact, is_unstrided = set(dilations) <= {1}, set(strides) <= {1}
 
-    def pack() -> Weights:
-        array = np.moveaxis(constant.array(), 1, -1) if window else constant.array().T
-        return Weights(kernels.FORMAT, array, zeros, group, is_compact, is_unstrided)
+    def by_column() -> Constant:
+        axes = (0, *range(2, len(constant.shape)), 1) if window else (1, 0)
+        shape = [constant.shape[axis] for axis in axes]
+        return constant.derive(lambda array: array.transpose(axes), shape)
 
-    key = ("integer", zeros.tobytes(), window is None, group, is_compact, is_unstrided)
-    kernel = kernels.Product(
-        constant.shared(key, pack),
-        Window(len(constant.shape) - 2, *window) if window else None,
+    columns = constant.shared(("by column", window is None), by_column)
+    layout = kernels.IntegerFormat()
+    kernel = kernels.IntegerGemm(
+        kernels.IntegerWeights(layout, columns, zeros, group, is_compact, is_unstrided),
+        kernels.Window(len(constant.shape) - 2, *window) if window else None,
         _per_column(weight_scales),
         _per_column(bias),
         output,
@@ -86,7 +86,7 @@ def integer_product(
     inputs = [x, x_zero_point, x_scale, residual]
     while inputs[-1] is None:
         inputs.pop()
-    return Step(kernel, inputs)
+    return Lowered(kernel, inputs)
 
 
 def _per_column(value: Value | None) -> Array | None:
@@ -128,9 +128,9 @@ def mat_mul_integer(
 @operator(domain=INTERNAL, facts=lambda node: Fact(INT32, product_facts(node).shape))
 def centred_mat_mul(
     A: Value, B: Value, a_zero_point: Value | None = None, b_zero_point: Value | None = None
-) -> Kernel:
+) -> Recipe:
     """MatMulInteger in its full generality."""
-    return NumpyKernel(_centred_product)
+    return kernels.NumpyKernel(_centred_product)
 
 
 def _centred_product(

@@ -7,14 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ortpy._kernels.dtypes import FLOAT32
-from ortpy._kernels.gemm import integer_gemm
-from ortpy._kernels.gemm.byte_product import ByteProduct
-from ortpy._kernels.gemm.integer_weights import Weights
-from ortpy._kernels.gemm.recurrent import Recurrent
-from ortpy.compiler.graph.constant import Array
 from ortpy.compiler.graph.ir import Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder, rank_of
-from ortpy.compiler.opdef.registry import INTERNAL, MICROSOFT, Step, composite, operator
+from ortpy.compiler.opdef.registry import INTERNAL, MICROSOFT, Lowered, composite, operator
 from ortpy.compiler.ops.nn.recurrent import (
     DIRECTIONS,
     USUAL_ACTIVATIONS,
@@ -23,6 +19,8 @@ from ortpy.compiler.ops.nn.recurrent import (
 )
 from ortpy.compiler.ops.quantised.quantise import BYTES
 from ortpy.errors import InvalidGraph
+from ortpy.runtime.constant import Array
+from ortpy.runtime.plan import Recipe
 
 GATES = 4
 
@@ -91,14 +89,16 @@ def dynamic_quantize_lstm(
 @operator("ByteLSTM", domain=INTERNAL, facts=recurrent_facts)
 def byte_lstm(
     gates: Value, scale: Value, R: Value, zero: Value, *state: Value | None, **attrs: Any
-) -> Step:
+) -> Lowered:
     """`gates` is the input after W and both biases. `state` is what follows B in an LSTM."""
     activations, options = cell_settings(attrs, USUAL_ACTIVATIONS)
     packed = tuple(map(_pack, *Quantised(R, scale, zero).arrays()))
-    kernel = Recurrent(GATES, attrs["hidden_size"], activations, packed=packed, **options._asdict())
-    return Step(kernel, [gates, None, None, None, *state])
+    kernel = kernels.Recurrent(
+        GATES, attrs["hidden_size"], activations, packed=packed, **options._asdict()
+    )
+    return Lowered(kernel, [gates, None, None, None, *state])
 
 
-def _pack(levels: Array, scales: Array, zeros: Array) -> ByteProduct:
-    weights = Weights(integer_gemm.FORMAT, levels.T, zeros, 1, True, True)
-    return ByteProduct(integer_gemm.Product(weights, None, scales), *levels.shape)
+def _pack(levels: Array, scales: Array, zeros: Array) -> Recipe:
+    weights = kernels.IntegerWeights(kernels.IntegerFormat(), levels.T, zeros, 1, True, True)
+    return kernels.ByteProduct(kernels.IntegerGemm(weights, None, scales), *levels.shape)

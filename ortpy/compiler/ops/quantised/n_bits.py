@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ortpy._kernels.dtypes import FLOAT32, UINT8
-from ortpy._kernels.gemm import block_gemm as kernels
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.runtime.program import NumpyKernel
-from ortpy.compiler.graph.constant import Array
+from ortpy._kernels.gemm.block_gemm import integer_block
 from ortpy.compiler.graph.ir import Dim, Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
-from ortpy.compiler.opdef.registry import INTERNAL, MICROSOFT, Step, composite, operator
+from ortpy.compiler.opdef.registry import INTERNAL, MICROSOFT, Lowered, composite, operator
 from ortpy.errors import InvalidArgument, InvalidGraph
 from ortpy.errors import NotImplemented as Unsupported
+from ortpy.runtime.constant import Array, Constant
+from ortpy.runtime.plan import Recipe
 
 INT8_ACCURACY = 4  # the accuracy_level that allows quantising the activations
 MAX_BLOCK = 1 << 16
@@ -107,7 +108,7 @@ def mat_mul_n_bits(
     if g_idx or not are_constant or not (B.constant and B.constant.size):
         y = g.MatMul(x, g.op("ortpy.ExpandBlocks", B, scales, zero_points, g_idx, packing=packing))
     else:
-        block = kernels.integer_block(packing.stored_bits, block_size)
+        block = integer_block(packing.stored_bits, block_size)
         block = block if accuracy_level == INT8_ACCURACY else 0
         if block:
             x = g.op("ortpy.QuantiseBlocks", x, depth=K, block=block, bits=packing.stored_bits)
@@ -124,7 +125,7 @@ def _with_last(node: Node, dtype: int, last: Dim | None) -> Fact:
 
 
 @operator(domain=INTERNAL, facts=lambda node: _with_last(node, UINT8, None))
-def quantise_blocks(A: Value, *, depth: int, block: int, bits: int) -> Kernel:
+def quantise_blocks(A: Value, *, depth: int, block: int, bits: int) -> Recipe:
     """A step of its own, so that products with the same input share it."""
     return kernels.QuantiseBlocks(depth, block, bits)
 
@@ -144,28 +145,39 @@ def block_product(
     *,
     packing: Packing,
     x_block: int,
-) -> Step:
+) -> Lowered:
     """With `x_block`, A comes from QuantiseBlocks. All other inputs are constants."""
     assert B.constant is not None
-    key = ("blocks", scales.constant, zero_points and zero_points.constant, packing, x_block)
-    weights = B.constant.shared(key, partial(_pack, packing, x_block, B, scales, zero_points))
+    given = B.constant, scales.constant, zero_points and zero_points.constant
+    weights = B.constant.shared((given, packing, x_block), partial(_pack, packing, x_block, *given))
     shifts = None if bias is None else bias.array()
-    return Step(kernels.Product(weights, shifts, bool(x_block)), [A])
+    return Lowered(kernels.BlockGemm(weights, shifts, bool(x_block)), [A])
 
 
-def _pack(packing: Packing, x_block: int, b: Any, scale: Any, zero: Any) -> kernels.Weights:
-    bits = packing.stored_bits
-    levels, scales = packing.levels(b.array()), packing.per_block(scale.array(), "scales")
-    zeros = packing.zeros(zero and zero.array()) if zero or bits != packing.bits else None
-    if bits != packing.bits:
-        levels = unpack(levels, packing.bits)
-        levels = pack_nibbles(levels) if bits == 4 else levels
-    if 0 < x_block < packing.block:
-        parts, blocks = packing.block // x_block, -(-packing.depth // x_block)
-        levels = levels.reshape(packing.columns, -1, x_block * bits // 8)[:, :blocks]
-        scales = scales.repeat(parts, 1)[:, :blocks]
-        zeros = None if zeros is None else zeros.repeat(parts, 1)[:, :blocks]
-    return kernels.Weights(levels, scales, zeros, bits, packing.depth)
+def _pack(packing: Packing, x_block: int, b: Constant, scale: Any, zero: Any) -> Recipe:
+    """Blocks that are longer than the activations' are cut into parts, which repeat the factors."""
+    bits, block = packing.stored_bits, min(x_block or packing.block, packing.block)
+    shape = packing.columns, -(-packing.depth // block)
+
+    def levels(array: Array) -> Array:
+        array = packing.levels(array)
+        if bits != packing.bits:
+            array = unpack(array, packing.bits)
+            array = pack_nibbles(array) if bits == 4 else array
+        return array.reshape(packing.columns, -1, block * bits // 8)[:, : shape[1]]
+
+    def factors(read: Callable[[], Array]) -> Constant:
+        parts = packing.block // block
+        return Constant(FLOAT32, shape, lambda: read().repeat(parts, 1)[:, : shape[1]])
+
+    has_zeros = zero or bits != packing.bits
+    return kernels.BlockWeights(
+        b.derive(levels, (*shape, block * bits // 8)),
+        factors(lambda: packing.per_block(scale.array(), "scales").astype(np.float32)),
+        factors(lambda: packing.zeros(zero and zero.array())) if has_zeros else None,
+        bits,
+        packing.depth,
+    )
 
 
 @operator(
@@ -178,8 +190,8 @@ def expand_blocks(
     g_idx: Value | None = None,
     *,
     packing: Packing,
-) -> Kernel:
-    return NumpyKernel(partial(_expand, packing))
+) -> Recipe:
+    return kernels.NumpyKernel(partial(_expand, packing))
 
 
 def _expand(
@@ -222,10 +234,12 @@ def gather_block_quantized(
     block_size: int = 128,
     gather_axis: int = 0,
     quantize_axis: int = 1,
-) -> Kernel:
+) -> Recipe:
     if block_size < 0 or (data.dtype == UINT8 and bits not in (2, 4, 8)):
         raise InvalidGraph(f"{bits} bits in blocks of {block_size} are not a valid format")
-    return NumpyKernel(partial(_gather_blocks, bits, block_size, gather_axis, quantize_axis))
+    return kernels.NumpyKernel(
+        partial(_gather_blocks, bits, block_size, gather_axis, quantize_axis)
+    )
 
 
 def _gather_blocks(

@@ -8,16 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ortpy._kernels.dtypes import FLOAT32, INT8, UINT8, name_of, numpy_type
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.runtime.program import NumpyKernel
-from ortpy._kernels.tensor import quantise as kernels
-from ortpy.compiler.graph.constant import Array
 from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.facts import broadcast_shapes
 from ortpy.compiler.opdef.registry import INTERNAL, MICROSOFT, composite, operator
 from ortpy.compiler.ops.tensor.narrow_casts import convert
 from ortpy.errors import InvalidArgument, InvalidGraph
+from ortpy.runtime.constant import Array
+from ortpy.runtime.plan import Recipe
 
 BYTES = frozenset({UINT8, INT8})
 
@@ -53,7 +52,7 @@ def quantize_linear(
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
-) -> Kernel:
+) -> Recipe:
     dtype = y_zero_point.dtype if y_zero_point else output_dtype or UINT8
     if output_dtype not in (0, dtype):
         raise InvalidGraph(
@@ -61,7 +60,9 @@ def quantize_linear(
         )
     if dtype in BYTES and x.dtype == y_scale.dtype == (precision or FLOAT32) == FLOAT32:
         return kernels.Convert(dtype, axis, block_size)
-    return NumpyKernel(partial(_quantise, dtype, precision, bool(saturate), axis, block_size))
+    return kernels.NumpyKernel(
+        partial(_quantise, dtype, precision, bool(saturate), axis, block_size)
+    )
 
 
 def _dequantised_facts(node: Node) -> Fact:
@@ -77,10 +78,12 @@ def dequantize_linear(
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
-) -> Kernel:
+) -> Recipe:
     if x.dtype in BYTES and x_scale.dtype == (output_dtype or FLOAT32) == FLOAT32:
         return kernels.Convert(FLOAT32, axis, block_size)
-    return NumpyKernel(partial(_dequantise, output_dtype or x_scale.dtype, axis, block_size))
+    return kernels.NumpyKernel(
+        partial(_dequantise, output_dtype or x_scale.dtype, axis, block_size)
+    )
 
 
 def _spread(factor: Array, shape: tuple[int, ...], axis: int, block: int) -> Array:
@@ -159,7 +162,7 @@ def _dynamic_facts(node: Node) -> list[Fact]:
 
 
 @operator(since=11, facts=_dynamic_facts)
-def dynamic_quantize_linear(x: Value) -> Kernel:
+def dynamic_quantize_linear(x: Value) -> Recipe:
     return kernels.DynamicQuantize()
 
 
@@ -169,10 +172,10 @@ def _sum_facts(node: Node) -> Fact:
 
 
 @operator(domain=INTERNAL, facts=_sum_facts)
-def quantised_add(a: Value, b: Value, *, a_grid: Grid, b_grid: Grid, output: Grid) -> Kernel:
-    return kernels.Add(a_grid, b_grid, output)
+def quantised_add(a: Value, b: Value, *, a_grid: Grid, b_grid: Grid, output: Grid) -> Recipe:
+    return kernels.QuantisedAdd(a_grid, b_grid, output)
 
 
 @operator(domain=INTERNAL, facts=lambda node: Fact(node.inputs[1].dtype, node.inputs[0].shape))
-def map_levels(x: Value, table: Value) -> Kernel:
+def map_levels(x: Value, table: Value) -> Recipe:
     return kernels.Lookup()

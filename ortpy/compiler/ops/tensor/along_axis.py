@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from ortpy._kernels.dtypes import INT64
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.tensor.cumulative import Cumulative
-from ortpy._kernels.tensor.top_k import TopK
 from ortpy.compiler.graph.ir import Dim, Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.facts import like_input
 from ortpy.compiler.opdef.registry import INTERNAL, composite, operator
+from ortpy.runtime.plan import Recipe
 
 
 def _top_facts(node: Node) -> list[Fact]:
@@ -22,8 +21,8 @@ def _top_facts(node: Node) -> list[Fact]:
 
 
 @operator(since=10, facts=_top_facts)
-def top_k(x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Kernel:
-    return TopK(axis, largest)
+def top_k(x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Recipe:
+    return kernels.TopK(axis, largest)
 
 
 @composite("TopK", until=9)
@@ -32,18 +31,18 @@ def top_k_1(g: Builder, x: Value, *, axis: int = -1, k: int) -> list[Value]:
 
 
 @operator(facts=like_input)
-def cum_sum(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Kernel:
-    return Cumulative("Sum", exclusive, reverse)
+def cum_sum(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Recipe:
+    return kernels.Cumulative("Sum", exclusive, reverse)
 
 
 @operator(facts=like_input)
-def cum_prod(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Kernel:
-    return Cumulative("Prod", exclusive, reverse)
+def cum_prod(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Recipe:
+    return kernels.Cumulative("Prod", exclusive, reverse)
 
 
 @operator(domain=INTERNAL, facts=like_input)
-def cum_log_sum_exp(x: Value, axis: Value) -> Kernel:
-    return Cumulative("LogSumExp", exclusive=0, reverse=0)
+def cum_log_sum_exp(x: Value, axis: Value) -> Recipe:
+    return kernels.Cumulative("LogSumExp", exclusive=0, reverse=0)
 
 
 @composite()

@@ -5,13 +5,13 @@ from __future__ import annotations
 from functools import partial
 
 from ortpy._kernels.dtypes import STRING, UNKNOWN, name_of, numpy_type
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.runtime.program import NumpyKernel
-from ortpy._kernels.tensor import elementwise
+from ortpy._kernels.tensor.elementwise import casts_natively
 from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.registry import composite, operator
 from ortpy.errors import InvalidGraph
+from ortpy.runtime.plan import Recipe
 
 ROUND_MODES = ("up", "down", "nearest")
 # The names that Cast had for types before opset 6, in the order of their numbers.
@@ -26,15 +26,17 @@ def _target(node: Node) -> Fact:
 
 
 @operator(since=6, facts=_target, elementwise=True, keeps_halves=True)
-def cast(input: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Kernel:
+def cast(input: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Recipe:
     numpy_type(to)  # refuses a number that is no type's
     if round_mode not in ROUND_MODES:
         raise InvalidGraph(f"round_mode is {round_mode!r}, not one of {', '.join(ROUND_MODES)}")
-    if input.dtype == to or elementwise.casts_natively(input.dtype or to, to):
-        return elementwise.Cast(to)
+    if input.dtype == to or casts_natively(input.dtype or to, to):
+        return kernels.Cast(to)
     from ortpy.compiler.ops.tensor.narrow_casts import convert
 
-    return NumpyKernel(partial(convert, to=to, saturate=bool(saturate), round_mode=round_mode))
+    return kernels.NumpyKernel(
+        partial(convert, to=to, saturate=bool(saturate), round_mode=round_mode)
+    )
 
 
 @composite("Cast", until=5)
@@ -52,10 +54,10 @@ def cast_like(
 
 
 @operator(facts=_target, elementwise=True, keeps_halves=True)
-def bit_cast(input: Value, *, to: int) -> Kernel:
+def bit_cast(input: Value, *, to: int) -> Recipe:
     if to == STRING or (input.dtype and _bits(input.dtype) != _bits(to)):
         raise InvalidGraph(f"the bits of {name_of(input.dtype)} cannot be read as {name_of(to)}")
-    return elementwise.BitCast(to)
+    return kernels.BitCast(to)
 
 
 def _bits(dtype: int) -> int:

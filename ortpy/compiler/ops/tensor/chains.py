@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ortpy._kernels.dtypes import BFLOAT16, BOOL, FLOAT16
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.tensor.chain import INSTRUCTIONS, Chain
-from ortpy._kernels.tensor.epilogue import Fused
+from ortpy._kernels.tensor.chain import INSTRUCTIONS
 from ortpy.compiler.graph.ir import Node, Value
-from ortpy.compiler.opdef.registry import INTERNAL, Step, operator
+from ortpy.compiler.lower import lower_node
+from ortpy.compiler.opdef import kernels
+from ortpy.compiler.opdef.registry import INTERNAL, Lowered, operator
+from ortpy.runtime.plan import Recipe
 
 SYMMETRIC = frozenset({"Add", "Mul", "Max", "Min"})
 WIDENINGS = {BOOL: "FromBool", FLOAT16: "FromFloat16", BFLOAT16: "FromBfloat16"}
@@ -26,7 +27,7 @@ class Line(NamedTuple):
 
 
 @operator(domain=INTERNAL)
-def chain(*operands: Value, lines: Sequence[Line], least_rank: int) -> Kernel:
+def chain(*operands: Value, lines: Sequence[Line], least_rank: int) -> Recipe:
     """`least_rank` is the highest rank among the constants that have become numbers."""
     return assemble(lines, operands, least_rank)
 
@@ -35,17 +36,16 @@ def chain(*operands: Value, lines: Sequence[Line], least_rank: int) -> Kernel:
 def fused(
     *operands: Value | None,
     producer: Node,
-    lower: Callable[[Node], Step],
     lines: Sequence[Line],
     chain_inputs: Sequence[Value],
     residuals: Sequence[Value],
     least_rank: int,
-) -> Step:
+) -> Lowered:
     """`producer`, whose output is the first of `chain_inputs`, with a chain as its epilogue.
 
     `residuals` are the other inputs that may have the output's whole shape.
     """
-    step, rest = lower(producer), list(lines)
+    step, rest = lower_node(producer), list(lines)
     block, residual, low, high = chain_inputs[0], None, -math.inf, math.inf
     if (add := _sole_reader(rest, block)) and add.name == "Add":
         other = _after(block, add)[0]
@@ -55,7 +55,7 @@ def fused(
     if (clamp := _sole_reader(rest, block)) and (bounds := _bounds(block, clamp)):
         rest.remove(clamp)
         block, (low, high) = clamp.result, bounds
-    kernel = Fused(
+    kernel = kernels.Fused(
         step.kernel,
         assemble(lines, chain_inputs, least_rank),
         chain_inputs.index(residual) if residual else 0,
@@ -64,7 +64,7 @@ def fused(
         assemble(rest, [block, *chain_inputs[1:]]) if rest else None,
         not any(residual in line.operands for line in rest),
     )
-    return Step(kernel, [*step.inputs, *chain_inputs[1:]])
+    return Lowered(kernel, [*step.inputs, *chain_inputs[1:]])
 
 
 def _sole_reader(lines: Sequence[Line], value: Value) -> Line | None:
@@ -120,7 +120,7 @@ def _with_conversions(lines: Sequence[Line], inputs: Sequence[Value]) -> list[Li
     return converted
 
 
-def assemble(lines: Sequence[Line], inputs: Sequence[Value], least_rank: int = 0) -> Chain:
+def assemble(lines: Sequence[Line], inputs: Sequence[Value], least_rank: int = 0) -> Recipe:
     output_type = lines[-1].result.dtype
     lines = _with_conversions(_combine(lines), inputs)
     numbers = [x for line in lines for x in line.operands if not isinstance(x, Value)]
@@ -138,4 +138,4 @@ def assemble(lines: Sequence[Line], inputs: Sequence[Value], least_rank: int = 0
         # The output may share memory with an input, so only the last line writes to it.
         live[line.result] = slots[line.result] = output if line is lines[-1] else free
         instructions.append((line.name, slots[line.result], *read))
-    return Chain(instructions, [x.dtype for x in inputs], numbers, output_type, least_rank)
+    return kernels.Chain(instructions, [x.dtype for x in inputs], numbers, output_type, least_rank)

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ortpy._kernels.dtypes import FLOATS
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.runtime.program import NumpyKernel
-from ortpy.compiler.graph.constant import Array
 from ortpy.compiler.graph.ir import Dim, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.registry import INTERNAL, composite, operator
 from ortpy.errors import InvalidGraph
+from ortpy.runtime.constant import Array
+from ortpy.runtime.plan import Recipe
 
 ELLIPSIS = "..."
 TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
@@ -33,13 +33,13 @@ class Term(NamedTuple):
 
 
 @operator("Einsum", domain=INTERNAL)
-def einsum_in_numpy(*inputs: Value, equation: str) -> Kernel:
+def einsum_in_numpy(*inputs: Value, equation: str) -> Recipe:
     """For integers, and for an ellipsis over an operand of unknown rank."""
 
     def compute(*operands: Array) -> Array:
         return np.asarray(np.einsum(equation, *operands), operands[0].dtype)
 
-    return NumpyKernel(compute)
+    return kernels.NumpyKernel(compute)
 
 
 @composite()

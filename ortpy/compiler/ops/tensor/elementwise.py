@@ -9,16 +9,15 @@ from functools import lru_cache, reduce
 import numpy as np
 
 from ortpy._kernels.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INTEGERS, STRING, UNKNOWN
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.runtime.program import NumpyKernel
-from ortpy._kernels.tensor.chain import INSTRUCTIONS, Chain
-from ortpy._kernels.tensor.elementwise import Elementwise
+from ortpy._kernels.tensor.chain import INSTRUCTIONS
 from ortpy.compiler.graph.ir import NEWEST, Fact, Node, Value
 from ortpy.compiler.graph.pattern import scalar_operand
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder, rank_of
 from ortpy.compiler.opdef.facts import broadcast, like_input
-from ortpy.compiler.opdef.registry import Step, composite, operator
+from ortpy.compiler.opdef.registry import Lowered, composite, operator
 from ortpy.errors import InvalidGraph
+from ortpy.runtime.plan import Recipe
 
 # A composite that ends here puts the nodes of any file into the one form that passes meet.
 EVERY_OPSET = NEWEST - 1
@@ -29,41 +28,43 @@ GIVES_BOOL = frozenset({*COMPARISONS, *LOGIC, "Equal", "IsNaN", "IsEither"})
 POWERS = {2: "Square", 3: "Cube", 0.5: "Sqrt", -0.5: "ReciprocalSqrt", -1: "Reciprocal"}
 
 
-def kernel(name: str, input_count: int, *numbers: float) -> Elementwise:
+def kernel(name: str, input_count: int, *numbers: float) -> Recipe:
     """The loop of that name, whose operands are the inputs and then the numbers."""
     make = _kernel.__wrapped__ if 0 in numbers else _kernel  # the cache takes -0.0 for 0.0
     return make(name, input_count, *numbers)
 
 
 @lru_cache(maxsize=512)
-def _kernel(name: str, input_count: int, *numbers: float) -> Elementwise:
+def _kernel(name: str, input_count: int, *numbers: float) -> Recipe:
     output = input_count + len(numbers)
     spare, operands, types = output + 1, range(output), [FLOAT32] * input_count
     if name in LOGIC or name not in INSTRUCTIONS:
         chain = None
     elif name == "Where":
         code = [("FromBool", spare, 0), (name, output, spare, 1, 2)]
-        chain = Chain(code, [BOOL, FLOAT32, FLOAT32], (), FLOAT32)
+        chain = kernels.Chain(code, [BOOL, FLOAT32, FLOAT32], (), FLOAT32)
     elif name in GIVES_BOOL:
-        chain = Chain([(name, spare, *operands), ("ToBool", output, spare)], types, numbers, BOOL)
+        chain = kernels.Chain(
+            [(name, spare, *operands), ("ToBool", output, spare)], types, numbers, BOOL
+        )
     else:
-        chain = Chain([(name, output, *operands)], types, numbers, FLOAT32)
-    return Elementwise(name, numbers, name in GIVES_BOOL, chain)
+        chain = kernels.Chain([(name, output, *operands)], types, numbers, FLOAT32)
+    return kernels.Elementwise(name, numbers, name in GIVES_BOOL, chain)
 
 
 def boolean(node: Node) -> Fact:
     return Fact(BOOL, broadcast(node).shape)
 
 
-def unary(name: str) -> Callable[..., Kernel]:
-    def function(x: Value) -> Kernel:
+def unary(name: str) -> Callable[..., Recipe]:
+    def function(x: Value) -> Recipe:
         return kernel(name, 1)
 
     return function
 
 
-def binary(name: str) -> Callable[..., Kernel]:
-    def function(a: Value, b: Value) -> Kernel:
+def binary(name: str) -> Callable[..., Recipe]:
+    def function(a: Value, b: Value) -> Recipe:
         return kernel(name, 2)
 
     return function
@@ -131,18 +132,18 @@ def is_power_of_two(number: float) -> bool:
 
 
 @operator(since=7, facts=broadcast, elementwise=True)
-def div(a: Value, b: Value, *, node: Node) -> Kernel | Step:
+def div(a: Value, b: Value, *, node: Node) -> Recipe | Lowered:
     divisor = scalar_operand(node, b) if a.dtype == b.dtype == FLOAT32 else None
     if divisor and is_power_of_two(divisor):
-        return Step(kernel("Mul", 1, 1 / divisor), [a])
+        return Lowered(kernel("Mul", 1, 1 / divisor), [a])
     return kernel("Div", 2)
 
 
 @operator("Pow", since=NEWEST, facts=broadcast, elementwise=True)
-def power(x: Value, y: Value, *, node: Node) -> Kernel | Step:
+def power(x: Value, y: Value, *, node: Node) -> Recipe | Lowered:
     exponent = scalar_operand(node, y) if x.dtype == y.dtype == FLOAT32 else None
     if exponent is not None and exponent in POWERS:
-        return Step(kernel(POWERS[exponent], 1), [x])
+        return Lowered(kernel(POWERS[exponent], 1), [x])
     return kernel("Pow", 2)
 
 
@@ -157,20 +158,20 @@ def pow_of_any_types(g: Builder, x: Value, y: Value) -> Value:
 
 
 @operator(facts=broadcast, elementwise=True)
-def mod(a: Value, b: Value, *, fmod: int = 0) -> Kernel:
+def mod(a: Value, b: Value, *, fmod: int = 0) -> Recipe:
     return kernel("FMod" if fmod else "Mod", 2)
 
 
 @operator(facts=broadcast, elementwise=True)
-def bit_shift(x: Value, y: Value, *, direction: str) -> Kernel:
+def bit_shift(x: Value, y: Value, *, direction: str) -> Recipe:
     if direction not in ("LEFT", "RIGHT"):
         raise InvalidGraph(f"direction is {direction!r}, not LEFT or RIGHT")
     return kernel(f"Shift{direction.title()}", 2)
 
 
 @operator(since=7, facts=boolean, elementwise=True)
-def equal(a: Value, b: Value) -> Kernel:
-    return NumpyKernel(np.equal) if a.dtype == STRING else kernel("Equal", 2)
+def equal(a: Value, b: Value) -> Recipe:
+    return kernels.NumpyKernel(np.equal) if a.dtype == STRING else kernel("Equal", 2)
 
 
 def _is_float8(x: Value) -> bool:
@@ -178,29 +179,29 @@ def _is_float8(x: Value) -> bool:
 
 
 @operator("IsNaN", facts=boolean, elementwise=True)
-def is_nan(x: Value) -> Kernel:
-    return NumpyKernel(np.isnan) if _is_float8(x) else kernel("IsNaN", 1)
+def is_nan(x: Value) -> Recipe:
+    return kernels.NumpyKernel(np.isnan) if _is_float8(x) else kernel("IsNaN", 1)
 
 
 @operator(facts=boolean, elementwise=True)
-def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Kernel:
+def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Recipe:
     # Nothing equals NaN.
     wanted = -math.inf if detect_negative else math.nan, math.inf if detect_positive else math.nan
     if _is_float8(x):
-        return NumpyKernel(lambda array: np.isin(array.astype(np.float32), wanted))
+        return kernels.NumpyKernel(lambda array: np.isin(array.astype(np.float32), wanted))
     return kernel("IsEither", 1, *wanted)
 
 
 @operator(facts=lambda node: Fact(node.inputs[1].dtype, broadcast(node).shape), elementwise=True)
-def where(condition: Value, x: Value, y: Value) -> Kernel:
+def where(condition: Value, x: Value, y: Value) -> Recipe:
     return kernel("Where", 3)
 
 
 @operator(since=11, facts=broadcast, elementwise=True)
-def clip(input: Value, min: Value | None = None, max: Value | None = None) -> Kernel | Step:
+def clip(input: Value, min: Value | None = None, max: Value | None = None) -> Recipe | Lowered:
     if min is not None and max is not None:
         return kernel("Clip", 3)
-    return Step(kernel("Min" if max else "Max", 2), [input, min or max or input])
+    return Lowered(kernel("Min" if max else "Max", 2), [input, min or max or input])
 
 
 @composite("Clip", until=10)

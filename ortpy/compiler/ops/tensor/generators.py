@@ -5,15 +5,15 @@ from __future__ import annotations
 import numpy as np
 
 from ortpy._kernels.dtypes import FLOAT32, INT64
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.tensor import generators, movement
-from ortpy.compiler.graph.constant import Constant
 from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.facts import like_input
-from ortpy.compiler.opdef.registry import INTERNAL, Step, composite, operator
+from ortpy.compiler.opdef.registry import INTERNAL, Lowered, composite, operator
 from ortpy.compiler.opdef.sizes import Dims, items_of, shape_rule
 from ortpy.errors import InvalidGraph
+from ortpy.runtime.constant import Constant
+from ortpy.runtime.plan import Recipe
 
 
 def _filled_facts(node: Node) -> Fact:
@@ -22,11 +22,11 @@ def _filled_facts(node: Node) -> Fact:
 
 
 @operator(facts=_filled_facts, keeps_halves=True)
-def constant_of_shape(input: Value, *, value: Constant | None = None) -> Step:
+def constant_of_shape(input: Value, *, value: Constant | None = None) -> Lowered:
     if value is not None and value.size != 1:
         raise InvalidGraph(f"value must have one element, but has {value.size}")
     scalar = np.zeros((), np.float32) if value is None else value.array().reshape(())
-    return Step(movement.Expand(), [Value.of(Constant.of(scalar)), input])
+    return Lowered(kernels.Expand(), [Value.of(Constant.of(scalar)), input])
 
 
 @shape_rule
@@ -38,8 +38,8 @@ def _range_shape(node: Node) -> Dims:
 
 
 @operator("Range", facts=_range_shape)
-def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Kernel:
-    return generators.Range()
+def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Recipe:
+    return kernels.Range()
 
 
 @composite()
@@ -58,10 +58,10 @@ def _one_hot_facts(node: Node) -> Fact:
 
 
 @operator("OneHot", domain=INTERNAL, facts=_one_hot_facts, keeps_halves=True)
-def one_hot_of_int64(indices: Value, depth: Value, values: Value, *, axis: int) -> Kernel:
-    return generators.OneHot(axis)
+def one_hot_of_int64(indices: Value, depth: Value, values: Value, *, axis: int) -> Recipe:
+    return kernels.OneHot(axis)
 
 
 @operator(facts=like_input, keeps_halves=True)
-def trilu(input: Value, k: Value | None = None, *, upper: int = 1) -> Kernel:
-    return generators.Trilu(upper)
+def trilu(input: Value, k: Value | None = None, *, upper: int = 1) -> Recipe:
+    return kernels.Trilu(upper)

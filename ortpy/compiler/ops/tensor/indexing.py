@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from ortpy._kernels.dtypes import COMPLEX64, COMPLEX128, INT64
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.tensor import indexing, nonzero
 from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.facts import like_input
 from ortpy.compiler.opdef.registry import composite, operator
 from ortpy.compiler.opdef.sizes import Dims, shape_rule
+from ortpy.runtime.plan import Recipe
 
 
 @shape_rule
@@ -20,13 +20,13 @@ def _gathered(node: Node) -> Dims:
 
 
 @operator(facts=_gathered, keeps_halves=True)
-def gather(data: Value, indices: Value, *, axis: int = 0) -> Kernel:
-    return indexing.Gather(axis)
+def gather(data: Value, indices: Value, *, axis: int = 0) -> Recipe:
+    return kernels.Gather(axis)
 
 
 @operator(facts=lambda node: Fact(node.inputs[0].dtype, node.inputs[1].shape), keeps_halves=True)
-def gather_elements(data: Value, indices: Value, *, axis: int = 0) -> Kernel:
-    return indexing.GatherElements(axis)
+def gather_elements(data: Value, indices: Value, *, axis: int = 0) -> Recipe:
+    return kernels.GatherElements(axis)
 
 
 @shape_rule
@@ -36,8 +36,8 @@ def _gathered_slices(node: Node) -> Dims:
 
 
 @operator("GatherND", facts=_gathered_slices, keeps_halves=True)
-def gather_nd(data: Value, indices: Value, *, batch_dims: int = 0) -> Kernel:
-    return indexing.GatherND(batch_dims)
+def gather_nd(data: Value, indices: Value, *, batch_dims: int = 0) -> Recipe:
+    return kernels.GatherND(batch_dims)
 
 
 def _is_rare(data: Value, reduction: str) -> bool:
@@ -47,12 +47,12 @@ def _is_rare(data: Value, reduction: str) -> bool:
 @operator(facts=like_input)
 def scatter_elements(
     data: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
-) -> Kernel:
+) -> Recipe:
     if _is_rare(data, reduction):
         from ortpy.compiler.ops.tensor.scatter import scatter_by_numpy
 
         return scatter_by_numpy(reduction, axis)
-    return indexing.ScatterElements(axis, reduction)
+    return kernels.ScatterElements(axis, reduction)
 
 
 @composite()
@@ -61,17 +61,17 @@ def scatter(g: Builder, data: Value, indices: Value, updates: Value, *, axis: in
 
 
 @operator("ScatterND", facts=like_input)
-def scatter_nd(data: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Kernel:
+def scatter_nd(data: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Recipe:
     if _is_rare(data, reduction):
         from ortpy.compiler.ops.tensor.scatter import scatter_by_numpy
 
         return scatter_by_numpy(reduction, axis=None)
-    return indexing.ScatterND(reduction)
+    return kernels.ScatterND(reduction)
 
 
 @operator(facts=lambda node: Fact(INT64, (node.inputs[0].rank, None)), keeps_halves=True)
-def non_zero(x: Value) -> Kernel:
-    return nonzero.NonZero()
+def non_zero(x: Value) -> Recipe:
+    return kernels.NonZero()
 
 
 @composite()

@@ -7,16 +7,14 @@ from typing import Any
 import numpy as np
 
 from ortpy._kernels.dtypes import FLOAT32, FLOAT64, INTEGERS, UNKNOWN
-from ortpy._kernels.gemm import matmul as kernels
-from ortpy._kernels.gemm.float_gemm import Weights
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.runtime.program import NumpyKernel
-from ortpy.compiler.graph.constant import Array
 from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder, rank_of
 from ortpy.compiler.opdef.facts import broadcast_shapes
-from ortpy.compiler.opdef.registry import INTERNAL, MICROSOFT, Step, composite, operator
+from ortpy.compiler.opdef.registry import INTERNAL, MICROSOFT, Lowered, composite, operator
 from ortpy.errors import InvalidGraph
+from ortpy.runtime.constant import Array, Constant
+from ortpy.runtime.plan import Recipe
 
 
 def product_facts(node: Node) -> Fact:
@@ -32,10 +30,15 @@ def is_weight_matrix(value: Value) -> bool:
     return value.constant is not None and value.dtype == FLOAT32 and value.rank == 2
 
 
+def float_weights(matrices: Constant | None, **settings: Any) -> Recipe:
+    assert matrices is not None
+    return kernels.FloatWeights(matrices.narrow or matrices, **settings)
+
+
 @operator(facts=product_facts)
-def mat_mul(a: Value, b: Value) -> Kernel | Step:
+def mat_mul(a: Value, b: Value) -> Recipe | Lowered:
     if a.dtype not in (FLOAT32, UNKNOWN):
-        return NumpyKernel(_exact_product)
+        return kernels.NumpyKernel(_exact_product)
     return linear(a, b) if is_weight_matrix(b) else kernels.MatMul()
 
 
@@ -46,17 +49,15 @@ def _exact_product(a: Array, b: Array) -> Any:
 
 
 @operator(domain=INTERNAL, facts=product_facts)
-def mat_mul_transposed(a: Value, b: Value, *, transposes_b: int = 1) -> Kernel:
+def mat_mul_transposed(a: Value, b: Value, *, transposes_b: int = 1) -> Recipe:
     return kernels.MatMul(transposes_b=bool(transposes_b))
 
 
 @operator(domain=INTERNAL, facts=product_facts, takes_epilogue=True)
-def linear(a: Value, weights: Value, bias: Value | None = None, *, paired: int = 0) -> Step:
+def linear(a: Value, weights: Value, bias: Value | None = None, *, paired: int = 0) -> Lowered:
     """A product with a constant float32 matrix. If `paired`, both hold pairs of bfloat16."""
-    constant = weights.constant
-    assert constant is not None
-    packed = constant.shared("matrix", lambda: Weights(constant.array(), paired=bool(paired)))
-    return Step(kernels.Linear(packed), [a] if bias is None else [a, bias])
+    packed = float_weights(weights.constant, paired=bool(paired))
+    return Lowered(kernels.Linear(packed), [a] if bias is None else [a, bias])
 
 
 def joined_facts(node: Node) -> Fact:
@@ -65,10 +66,9 @@ def joined_facts(node: Node) -> Fact:
 
 
 @operator(domain=INTERNAL, facts=joined_facts, takes_epilogue=True)
-def joined_linear(weights: Value, bias: Value, *parts: Value, piece: int) -> Step:
+def joined_linear(weights: Value, bias: Value, *parts: Value, piece: int) -> Lowered:
     """Linear over the parts side by side, whose widths are multiples of `piece`."""
-    assert weights.constant is not None
-    return Step(kernels.JoinedLinear(Weights(weights.constant.array()), piece), [bias, *parts])
+    return Lowered(kernels.JoinedLinear(float_weights(weights.constant), piece), [bias, *parts])
 
 
 def paired_facts(node: Node) -> Fact:
@@ -79,7 +79,7 @@ def paired_facts(node: Node) -> Fact:
 
 
 @operator(domain=INTERNAL, facts=paired_facts)
-def pair_up(x: Value) -> Kernel:
+def pair_up(x: Value) -> Recipe:
     """Rounds to bfloat16, and passes each two neighbours off as one float32."""
     return kernels.PairUp()
 
@@ -89,7 +89,7 @@ def swap_last_axes(g: Builder, x: Value) -> Value:
         # A strided view: packing reads it in either order, so no copy is made.
         constant = x.constant
         flipped = constant.shared(
-            "flipped", lambda: constant.derive(np.transpose, constant.shape[::-1])
+            "flipped", lambda: constant.rearranged(np.transpose, constant.shape[::-1])
         )
         return g.constant(flipped)
     rank = x.rank or 2

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.runtime.program import NumpyKernel
 from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.registry import MICROSOFT, composite, operator
 from ortpy.errors import InvalidGraph
+from ortpy.runtime.plan import Recipe
 
 
 def _det_facts(node: Node) -> Fact:
@@ -18,8 +18,8 @@ def _det_facts(node: Node) -> Fact:
 
 
 @operator(facts=_det_facts)
-def det(x: Value) -> Kernel:
-    return NumpyKernel(lambda matrices: np.asarray(np.linalg.det(matrices), matrices.dtype))
+def det(x: Value) -> Recipe:
+    return kernels.NumpyKernel(lambda matrices: np.asarray(np.linalg.det(matrices), matrices.dtype))
 
 
 @composite("CDist", domain=MICROSOFT)

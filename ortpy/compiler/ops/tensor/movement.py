@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.tensor import joining, movement, padding
+from ortpy._kernels.tensor.movement import slice_range
 from ortpy.compiler.graph.ir import Dim, Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.facts import broadcast_shapes
 from ortpy.compiler.opdef.registry import INTERNAL, composite, operator
 from ortpy.compiler.opdef.signature import Ints
-from ortpy.compiler.opdef.sizes import Dims, items_of, known_axes, product, shape_rule, total
+from ortpy.compiler.opdef.sizes import (
+    Dims,
+    items_of,
+    known_axes,
+    product,
+    shape_rule,
+    slice_bounds,
+    total,
+)
 from ortpy.errors import InvalidGraph
+from ortpy.runtime.plan import Recipe
 
 ANY_LENGTH = 1 << 62  # a slice that takes all of so long an axis takes all of any
 
@@ -29,22 +38,8 @@ def _transposed(node: Node) -> Dims | None:
 
 
 @operator(facts=_transposed, keeps_halves=True)
-def transpose(data: Value, *, perm: Ints | None = None) -> Kernel:
-    return movement.Transpose(perm or None)
-
-
-def slice_bounds(node: Node) -> dict[int, Dims] | None:
-    """The start, end and step on each axis that a Slice names, if known and well formed."""
-    (data, starts, ends), listed, steps = node.inputs[:3], node.input(3), node.input(4)
-    if (first := items_of(starts)) is None or (last := items_of(ends)) is None:
-        return None
-    axes = known_axes(listed, data.rank) if listed else range(len(first))
-    strides = items_of(steps) if steps else [1] * len(first)
-    if axes is None or strides is None or len(set(axes)) < len(axes):
-        return None
-    if not len(axes) == len(first) == len(last) == len(strides):
-        return None
-    return {axis: bounds for axis, *bounds in zip(axes, first, last, strides, strict=True)}
+def transpose(data: Value, *, perm: Ints | None = None) -> Recipe:
+    return kernels.Transpose(perm or None)
 
 
 def _slice_length(size: Dim, start: Dim | None, end: Dim | None, step: Dim | None) -> Dim | None:
@@ -53,8 +48,8 @@ def _slice_length(size: Dim, start: Dim | None, end: Dim | None, step: Dim | Non
     if not (isinstance(start, int) and isinstance(end, int) and isinstance(step, int)):
         return None
     if isinstance(size, int):
-        return len(movement.slice_range(size, start, end, step))
-    return size if len(movement.slice_range(ANY_LENGTH, start, end, step)) == ANY_LENGTH else None
+        return len(slice_range(size, start, end, step))
+    return size if len(slice_range(ANY_LENGTH, start, end, step)) == ANY_LENGTH else None
 
 
 @shape_rule
@@ -70,8 +65,8 @@ def _sliced(node: Node) -> Dims:
 @operator("Slice", since=10, facts=_sliced, keeps_halves=True)
 def slice_(
     data: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
-) -> Kernel:
-    return movement.Slice()
+) -> Recipe:
+    return kernels.Slice()
 
 
 @composite("Slice", until=9)
@@ -87,8 +82,8 @@ def _expanded(node: Node) -> Dims | None:
 
 
 @operator(facts=_expanded, keeps_halves=True)
-def expand(input: Value, shape: Value) -> Kernel:
-    return movement.Expand()
+def expand(input: Value, shape: Value) -> Recipe:
+    return kernels.Expand()
 
 
 @shape_rule
@@ -99,8 +94,8 @@ def _tiled(node: Node) -> Dims:
 
 
 @operator(since=6, facts=_tiled, keeps_halves=True)
-def tile(input: Value, repeats: Value) -> Kernel:
-    return movement.Tile()
+def tile(input: Value, repeats: Value) -> Recipe:
+    return kernels.Tile()
 
 
 @shape_rule
@@ -114,10 +109,10 @@ def _joined(node: Node) -> Dims:
 
 
 @operator(since=4, facts=_joined, keeps_halves=True)
-def concat(*inputs: Value, axis: int) -> Kernel:
+def concat(*inputs: Value, axis: int) -> Recipe:
     if not inputs:
         raise InvalidGraph("there is nothing to concatenate")
-    return joining.Concat(axis)
+    return kernels.Concat(axis)
 
 
 @composite("Concat", until=3)
@@ -145,10 +140,10 @@ def split(
     axis: int = 0,
     num_outputs: int | None = None,
     node: Node,
-) -> Kernel:
+) -> Recipe:
     if num_outputs not in (None, len(node.outputs)):
         raise InvalidGraph(f"num_outputs is {num_outputs}, but {len(node.outputs)} are listed")
-    return joining.Split(axis, last_may_be_shorter=num_outputs is not None)
+    return kernels.Split(axis, last_may_be_shorter=num_outputs is not None)
 
 
 @composite("Split", since=2, until=12)
@@ -178,8 +173,8 @@ def pad(
     axes: Value | None = None,
     *,
     mode: str = "constant",
-) -> Kernel:
-    return padding.Pad(mode)
+) -> Recipe:
+    return kernels.Pad(mode)
 
 
 @composite("Pad", since=2, until=10)
@@ -203,12 +198,12 @@ def _reblocked(node: Node) -> Dims:
 
 @operator(facts=_reblocked, keeps_halves=True)
 @operator(domain=INTERNAL, facts=_reblocked, keeps_halves=True)
-def depth_to_space(input: Value, *, blocksize: int, mode: str = "DCR", node: Node) -> Kernel:
+def depth_to_space(input: Value, *, blocksize: int, mode: str = "DCR", node: Node) -> Recipe:
     """The internal form of this and of SpaceToDepth is channels-last."""
-    return movement.Blocks(blocksize, mode, True, node.op.startswith(INTERNAL))
+    return kernels.Blocks(blocksize, mode, True, node.op.startswith(INTERNAL))
 
 
 @operator(facts=_reblocked, keeps_halves=True)
 @operator(domain=INTERNAL, facts=_reblocked, keeps_halves=True)
-def space_to_depth(input: Value, *, blocksize: int, mode: str = "DCR", node: Node) -> Kernel:
-    return movement.Blocks(blocksize, mode, False, node.op.startswith(INTERNAL))
+def space_to_depth(input: Value, *, blocksize: int, mode: str = "DCR", node: Node) -> Recipe:
+    return kernels.Blocks(blocksize, mode, False, node.op.startswith(INTERNAL))

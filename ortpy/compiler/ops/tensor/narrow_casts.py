@@ -9,8 +9,8 @@ import numpy as np
 
 from ortpy._kernels import dtypes
 from ortpy._kernels.dtypes import code_of, numpy_type
-from ortpy.compiler.graph.constant import Array
 from ortpy.errors import InvalidArgument
+from ortpy.runtime.constant import Array
 
 LARGEST_FLOAT8 = {
     dtypes.FLOAT8E4M3FN: 448.0,

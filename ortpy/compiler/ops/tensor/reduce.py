@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from ortpy._kernels.dtypes import INT64
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.tensor import reduce as kernels
 from ortpy.compiler.graph.ir import Dim, Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.registry import composite, operator
 from ortpy.compiler.opdef.signature import Ints
 from ortpy.errors import InvalidGraph
+from ortpy.runtime.plan import Recipe
 
 KINDS = ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSum", "LogSumExp")
 
@@ -47,7 +47,7 @@ def _register_reduction(kind: str) -> None:
     @operator(name, since=axes_as_input, facts=_reduce_facts)
     def newest(
         data: Value, axes: Value | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
-    ) -> Kernel:
+    ) -> Recipe:
         return kernels.Reduce(kind, keepdims, noop_with_empty_axes)
 
     @composite(name, until=axes_as_input - 1)
@@ -67,12 +67,12 @@ def _position_facts(node: Node) -> Fact:
 
 
 @operator(facts=_position_facts)
-def arg_max(data: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Kernel:
+def arg_max(data: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Recipe:
     return kernels.ArgExtreme(axis, keepdims, largest=True, last=select_last_index)
 
 
 @operator(facts=_position_facts)
-def arg_min(data: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Kernel:
+def arg_min(data: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Recipe:
     return kernels.ArgExtreme(axis, keepdims, largest=False, last=select_last_index)
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from ortpy._kernels.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INT64, name_of
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.tensor import sampling
 from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.registry import INTERNAL, composite, operator
 from ortpy.compiler.opdef.signature import Ints
 from ortpy.errors import InvalidGraph
+from ortpy.runtime.plan import Recipe
 
 
 def _random_facts(node: Node) -> Fact:
@@ -19,8 +19,8 @@ def _random_facts(node: Node) -> Fact:
 @operator(domain=INTERNAL, facts=_random_facts, random=True)
 def random(
     shape: Value, *, normal: bool, dtype: int, first: float, second: float, seed: float | None
-) -> Kernel:
-    return sampling.Random(normal, dtype == FLOAT64, first, second, seed)
+) -> Recipe:
+    return kernels.Random(normal, dtype == FLOAT64, first, second, seed)
 
 
 def _draw(
@@ -108,8 +108,8 @@ def _class_facts(node: Node) -> Fact:
 
 
 @operator("Multinomial", domain=INTERNAL, facts=_class_facts, random=True)
-def draw_classes(input: Value, *, sample_size: int, seed: float | None) -> Kernel:
-    return sampling.Multinomial(sample_size, seed)
+def draw_classes(input: Value, *, sample_size: int, seed: float | None) -> Recipe:
+    return kernels.Multinomial(sample_size, seed)
 
 
 @composite(since=7, random=True)

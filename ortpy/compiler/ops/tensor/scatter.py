@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.runtime.program import NumpyKernel
 from ortpy._kernels.tensor.indexing import index_error
-from ortpy.compiler.graph.constant import Array
+from ortpy.compiler.opdef import kernels
 from ortpy.errors import InvalidArgument
+from ortpy.runtime.constant import Array
+from ortpy.runtime.plan import Recipe
 
 
-def scatter_by_numpy(reduction: str, axis: int | None) -> Kernel:
+def scatter_by_numpy(reduction: str, axis: int | None) -> Recipe:
     """ScatterElements along `axis`, or ScatterND if that is None."""
 
     def scatter(data: Array, indices: Array, updates: Array) -> Array:
@@ -26,7 +26,7 @@ def scatter_by_numpy(reduction: str, axis: int | None) -> Kernel:
             data.shape
         )
 
-    return NumpyKernel(scatter)
+    return kernels.NumpyKernel(scatter)
 
 
 def _check(indices: Array, axis: int, limit: int, *suffix: int) -> None:

@@ -5,23 +5,22 @@ from __future__ import annotations
 import numpy as np
 
 from ortpy._kernels.dtypes import BOOL, numpy_type
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.runtime.program import NumpyKernel
-from ortpy._kernels.tensor import timesteps
-from ortpy.compiler.graph.constant import Array, Constant
 from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.facts import like_input
 from ortpy.compiler.opdef.registry import INTERNAL, composite, operator
 from ortpy.compiler.opdef.signature import Ints
 from ortpy.errors import InvalidArgument
+from ortpy.runtime.constant import Array, Constant
+from ortpy.runtime.plan import Recipe
 
 
 @operator(facts=like_input, keeps_halves=True)
 def reverse_sequence(
     input: Value, sequence_lens: Value, *, batch_axis: int = 1, time_axis: int = 0
-) -> Kernel:
-    return timesteps.ReverseSequence(batch_axis, time_axis)
+) -> Recipe:
+    return kernels.ReverseSequence(batch_axis, time_axis)
 
 
 @operator(facts=like_input, keeps_halves=True)
@@ -32,8 +31,8 @@ def tensor_scatter(
     *,
     axis: int = -2,
     mode: str = "linear",
-) -> Kernel:
-    return timesteps.TensorScatter(axis, mode)
+) -> Recipe:
+    return kernels.TensorScatter(axis, mode)
 
 
 @composite()
@@ -59,7 +58,7 @@ def _dropout_facts(node: Node) -> list[Fact]:
 
 
 @operator(domain=INTERNAL, facts=_dropout_facts, random=True)
-def random_dropout(data: Value, ratio: Value, training_mode: Value, *, seed: int | None) -> Kernel:
+def random_dropout(data: Value, ratio: Value, training_mode: Value, *, seed: int | None) -> Recipe:
     generator = np.random.RandomState(None if seed is None else seed % 2**32)
 
     def drop(data: Array, ratio: Array, training_mode: Array) -> tuple[Array, Array]:
@@ -71,4 +70,4 @@ def random_dropout(data: Value, ratio: Value, training_mode: Value, *, seed: int
         kept = generator.uniform(size=data.shape) >= share
         return (data * kept / (1 - share)).astype(data.dtype), kept
 
-    return NumpyKernel(drop)
+    return kernels.NumpyKernel(drop)

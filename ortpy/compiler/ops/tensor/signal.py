@@ -5,14 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from ortpy._kernels.dtypes import FLOAT32, numpy_type
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.runtime.program import NumpyKernel
-from ortpy._kernels.tensor import fourier
-from ortpy.compiler.graph.constant import Array
 from ortpy.compiler.graph.ir import Dim, Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.registry import composite, operator
 from ortpy.errors import InvalidArgument
+from ortpy.runtime.constant import Array
+from ortpy.runtime.plan import Recipe
 
 
 def _bins(length: Dim | None, onesided: int) -> Dim | None:
@@ -44,8 +43,8 @@ def dft(
     *,
     inverse: int = 0,
     onesided: int = 0,
-) -> Kernel:
-    return fourier.Dft(inverse, onesided)
+) -> Recipe:
+    return kernels.Dft(inverse, onesided)
 
 
 @composite("DFT", until=19)
@@ -81,15 +80,15 @@ def stft(
     frame_length: Value | None = None,
     *,
     onesided: int = 1,
-) -> Kernel:
-    return fourier.Stft(False, onesided)
+) -> Recipe:
+    return kernels.Stft(False, onesided)
 
 
 def _window_facts(node: Node) -> Fact:
     return Fact(node.attrs["output_datatype"], [node.inputs[0].scalar()])
 
 
-def _cosine_window(coefficients: tuple[float, ...], periodic: int, dtype: int) -> Kernel:
+def _cosine_window(coefficients: tuple[float, ...], periodic: int, dtype: int) -> Recipe:
     def compute(size: Array) -> Array:
         if (count := size.item()) < 0:
             raise InvalidArgument(f"size must not be negative, but is {count}")
@@ -97,16 +96,16 @@ def _cosine_window(coefficients: tuple[float, ...], periodic: int, dtype: int) -
         terms = [weight * np.cos(index * angles) for index, weight in enumerate(coefficients)]
         return np.asarray(sum(terms)).astype(numpy_type(dtype))
 
-    return NumpyKernel(compute)
+    return kernels.NumpyKernel(compute)
 
 
 @operator(facts=_window_facts, keeps_halves=True)
-def hann_window(size: Value, *, output_datatype: int = FLOAT32, periodic: int = 1) -> Kernel:
+def hann_window(size: Value, *, output_datatype: int = FLOAT32, periodic: int = 1) -> Recipe:
     return _cosine_window((0.5, -0.5), periodic, output_datatype)
 
 
 @operator(facts=_window_facts, keeps_halves=True)
-def blackman_window(size: Value, *, output_datatype: int = FLOAT32, periodic: int = 1) -> Kernel:
+def blackman_window(size: Value, *, output_datatype: int = FLOAT32, periodic: int = 1) -> Recipe:
     return _cosine_window((0.42, -0.5, 0.08), periodic, output_datatype)
 
 
@@ -118,7 +117,7 @@ def hamming_window(
     beta: float = 0.46,
     output_datatype: int = FLOAT32,
     periodic: int = 1,
-) -> Kernel:
+) -> Recipe:
     return _cosine_window((alpha, -beta), periodic, output_datatype)
 
 
@@ -153,9 +152,9 @@ def mel_weight_matrix(
     upper_edge_hertz: Value,
     *,
     output_datatype: int = FLOAT32,
-) -> Kernel:
+) -> Recipe:
     def compute(*scalars: Array) -> Array:
         filters = _mel_filters(*(scalar.item() for scalar in scalars))
         return filters.astype(numpy_type(output_datatype))
 
-    return NumpyKernel(compute)
+    return kernels.NumpyKernel(compute)

@@ -7,11 +7,11 @@ import math
 import numpy as np
 
 from ortpy._kernels.dtypes import INT64
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.runtime.program import NumpyKernel
-from ortpy.compiler.graph.constant import Array
 from ortpy.compiler.graph.ir import Dim, Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.registry import operator
+from ortpy.runtime.constant import Array
+from ortpy.runtime.plan import Recipe
 
 
 def _facts(node: Node) -> list[Fact]:
@@ -24,7 +24,7 @@ def _facts(node: Node) -> list[Fact]:
 
 
 @operator(facts=_facts)
-def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> Kernel:
+def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> Recipe:
     def compute(x: Array) -> tuple[Array, ...]:
         # Ranks stand in for the values, because numpy cannot compare rows of strings.
         keys = np.unique(x.ravel(), return_inverse=True)[1]
@@ -40,4 +40,4 @@ def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> Kernel:
             first, inverse, counts = first[order], np.argsort(order)[inverse], counts[order]
         return (np.take(x, first, axis), *(v.astype(np.int64) for v in (first, inverse, counts)))
 
-    return NumpyKernel(compute)
+    return kernels.NumpyKernel(compute)

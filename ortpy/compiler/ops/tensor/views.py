@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from ortpy._kernels.dtypes import BOOL, INT64, numpy_type
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.tensor import views
-from ortpy.compiler.graph.constant import Constant
 from ortpy.compiler.graph.ir import Dim, Fact, Node, Shape, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.facts import like_input
 from ortpy.compiler.opdef.registry import composite, operator
@@ -21,16 +18,19 @@ from ortpy.compiler.opdef.sizes import (
     factorise,
     items_of,
     known_axes,
+    listed_dims,
     product,
     quotient,
     same_size,
     shape_rule,
 )
+from ortpy.runtime.constant import Constant
+from ortpy.runtime.plan import Recipe
 
 
 @operator(facts=like_input, keeps_halves=True)
-def identity(input: Value) -> Kernel:
-    return views.Identity()
+def identity(input: Value) -> Recipe:
+    return kernels.Identity()
 
 
 def _nothing_dropped(g: Builder, data: Value, mask_type: int) -> list[Value]:
@@ -96,8 +96,8 @@ def _unless_copied(source: Shape | None, axis: int, dim: Dim | None) -> Dim | No
 
 
 @operator(since=5, facts=_reshaped, keeps_halves=True)
-def reshape(data: Value, shape: Value, *, allowzero: int = 0) -> Kernel:
-    return views.Reshape(allowzero)
+def reshape(data: Value, shape: Value, *, allowzero: int = 0) -> Recipe:
+    return kernels.Reshape(allowzero)
 
 
 @composite("Reshape", until=4)
@@ -112,8 +112,8 @@ def _flattened(node: Node) -> Dims:
 
 
 @operator(facts=_flattened, keeps_halves=True)
-def flatten(input: Value, *, axis: int = 1) -> Kernel:
-    return views.Flatten(axis)
+def flatten(input: Value, *, axis: int = 1) -> Recipe:
+    return kernels.Flatten(axis)
 
 
 @shape_rule
@@ -127,8 +127,8 @@ def _squeezed(node: Node) -> Dims | None:
 
 
 @operator(since=13, facts=_squeezed, keeps_halves=True)
-def squeeze(data: Value, axes: Value | None = None) -> Kernel:
-    return views.Squeeze()
+def squeeze(data: Value, axes: Value | None = None) -> Recipe:
+    return kernels.Squeeze()
 
 
 @composite("Squeeze", until=12)
@@ -149,19 +149,13 @@ def _unsqueezed(node: Node) -> Dims | None:
 
 
 @operator(since=13, facts=_unsqueezed, keeps_halves=True)
-def unsqueeze(data: Value, axes: Value) -> Kernel:
-    return views.Unsqueeze()
+def unsqueeze(data: Value, axes: Value) -> Recipe:
+    return kernels.Unsqueeze()
 
 
 @composite("Unsqueeze", until=12)
 def unsqueeze_1(g: Builder, data: Value, *, axes: Ints) -> Value:
     return g.Unsqueeze(data, axes)
-
-
-def listed_dims(node: Node) -> Sequence[Dim] | None:
-    """What a Shape node gives."""
-    shape = node.inputs[0].shape
-    return None if shape is None else shape[node.attrs["start"] : node.attrs["end"]]
 
 
 def _shape_facts(node: Node) -> Fact:
@@ -170,10 +164,10 @@ def _shape_facts(node: Node) -> Fact:
 
 
 @operator(facts=_shape_facts, keeps_halves=True)
-def shape(data: Value, *, start: int = 0, end: int | None = None) -> Kernel:
-    return views.Shape(start, end)
+def shape(data: Value, *, start: int = 0, end: int | None = None) -> Recipe:
+    return kernels.Shape(start, end)
 
 
 @operator(facts=lambda node: Fact(INT64, ()), keeps_halves=True)
-def size(data: Value) -> Kernel:
-    return views.Size()
+def size(data: Value) -> Recipe:
+    return kernels.Size()

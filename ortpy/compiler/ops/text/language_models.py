@@ -8,12 +8,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ortpy._kernels.dtypes import numpy_type
-from ortpy._kernels.runtime.program import Program
-from ortpy.compiler.graph.constant import Array
-from ortpy.compiler.graph.ir import Graph, Shape
+from ortpy.compiler.graph.ir import Graph, Node, Shape
 from ortpy.errors import InvalidArgument, InvalidGraph
+from ortpy.runtime.constant import Array
 
-Invoke = Callable[[Program, list[Any]], list[Any]]
+Invoke = Callable[[int, list[Any]], list[Any]]
 
 
 class Parameter(NamedTuple):
@@ -38,16 +37,16 @@ class Parameter(NamedTuple):
 
 
 class Subgraph:
-    def __init__(self, graph: Graph, captured: int) -> None:
-        self.program: Program = graph.program
-        own = graph.inputs[: len(graph.inputs) - captured]
+    def __init__(self, graph: Graph, node: Node) -> None:
+        self.index, self.output_count = node.graphs.index(graph), len(graph.outputs)
+        own = graph.inputs[: len(graph.inputs) - node.captured]
         self.parameters = [Parameter(v.name, numpy_type(v.dtype), v.shape) for v in own]
 
     def run(self, invoke: Invoke, arguments: list[Array]) -> list[Array]:
         if len(arguments) != len(self.parameters):
             names = ", ".join(parameter.name for parameter in self.parameters)
             raise InvalidGraph(f"the search has {len(arguments)} values for the inputs {names}")
-        return invoke(self.program, list(map(Parameter.checked, self.parameters, arguments)))
+        return invoke(self.index, list(map(Parameter.checked, self.parameters, arguments)))
 
 
 class LanguageModel(Protocol):
@@ -121,7 +120,7 @@ class EncoderDecoder:
         self.encoded = [self.ids, self.mask] if "encoder_input_ids" in names else [self.mask]
         arguments = [self.ids, self.mask, self.start][: len(self.encoder.parameters)]
         results = self.encoder.run(self.invoke, arguments)
-        cached = self.decoder.program.output_count - 1
+        cached = self.decoder.output_count - 1
         if len(results) == cached:
             past = self.decoder.parameters[1 + len(self.encoded) :][:cached]
             self.cache, self.crossed = [p.empty_cache(len(self.ids)) for p in past], results

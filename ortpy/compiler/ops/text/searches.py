@@ -8,16 +8,17 @@ import numpy as np
 
 from ortpy import errors
 from ortpy._kernels.dtypes import FLOAT32, INT32, numpy_type
-from ortpy._kernels.runtime.control import Driver, Invoker
-from ortpy._kernels.runtime.core import Kernel
-from ortpy.compiler.graph.constant import Array
+from ortpy._kernels.runtime.control import Invoker
 from ortpy.compiler.graph.ir import Fact, Graph, Node, Value
 from ortpy.compiler.graph.reader import declared_shapes
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.bodies import own_inputs
 from ortpy.compiler.opdef.infer import learn, operator_of
 from ortpy.compiler.opdef.registry import MICROSOFT, operator
 from ortpy.compiler.ops.text import token_search as search
 from ortpy.compiler.ops.text.language_models import EncoderDecoder, Gpt, LanguageModel, Subgraph
+from ortpy.runtime.constant import Array
+from ortpy.runtime.plan import Recipe
 
 GPT, ENCODER_DECODER = 0, 1
 MAX_BEAMS = 128
@@ -46,8 +47,8 @@ class _Generator:
         first = attrs["init_decoder" if attrs["model_type"] == GPT else "encoder"]
         if first is None and attrs["model_type"] == ENCODER_DECODER:
             raise errors.InvalidGraph("model_type 1 needs the attribute 'encoder'")
-        self.first = Subgraph(first or attrs["decoder"], node.captured)
-        self.decoder = Subgraph(attrs["decoder"], node.captured)
+        self.first = Subgraph(first or attrs["decoder"], node)
+        self.decoder = Subgraph(attrs["decoder"], node)
         if any(parameter.name == "past_sequence_length" for parameter in self.decoder.parameters):
             raise errors.NotImplemented("a decoder whose past and present share a buffer")
         ids_shape = declared_shapes(attrs["decoder"]).inputs[0]
@@ -59,7 +60,7 @@ class _Generator:
         named = zip(self.input_names, operands, strict=False)
         inputs = {name: array for name, array in named if array is not None}
         captured = list(operands[len(self.input_names) :])
-        model = self._model(inputs, lambda program, own: invoke(program, own + captured))
+        model = self._model(inputs, lambda index, own: invoke(index, own + captured))
         rules = search.Rules(
             eos=self.attrs["eos_token_id"],
             pad=self.attrs["pad_token_id"],
@@ -144,7 +145,7 @@ def beam_search(
     no_repeat_ngram_size: int = 0,
     vocab_size: int = -1,
     node: Node,
-) -> Kernel:
+) -> Recipe:
     generator, keeps_scores = _Generator(node), len(node.outputs) > 2
     score_type = numpy_type(_score_type(node))
 
@@ -159,7 +160,7 @@ def beam_search(
         sequences, *scores = search.beam_search(model, rules, beams, keeps_scores=keeps_scores)
         return [sequences, *(array.astype(score_type, copy=False) for array in scores)]
 
-    return Driver(generate)
+    return kernels.Driver(generate, *(graph.plan for graph in node.graphs))
 
 
 def _greedy_facts(node: Node) -> Fact:
@@ -186,11 +187,11 @@ def greedy_search(
     no_repeat_ngram_size: int = 0,
     vocab_size: int = -1,
     node: Node,
-) -> Kernel:
+) -> Recipe:
     generator = _Generator(node)
 
     def generate(invoke: Invoker, *operands: Any) -> list[Array]:
         model, rules, _ = generator.start(invoke, operands)
         return [search.greedy_search(model, rules)]
 
-    return Driver(generate)
+    return kernels.Driver(generate, *(graph.plan for graph in node.graphs))

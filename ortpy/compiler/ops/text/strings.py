@@ -7,18 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from ortpy._kernels.classical.features import NgramCounter
 from ortpy._kernels.dtypes import BOOL, FLOAT32, INT64, STRING
-from ortpy._kernels.runtime.core import Kernel
-from ortpy._kernels.runtime.program import NumpyKernel
-from ortpy.compiler.graph.constant import Array
 from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.facts import broadcast, same_rank
 from ortpy.compiler.opdef.registry import INTERNAL, MICROSOFT, composite, operator
 from ortpy.compiler.opdef.signature import Floats, Ints, Strings
 from ortpy.compiler.ops.text.regex import Regex
 from ortpy.errors import InvalidArgument, InvalidGraph
+from ortpy.runtime.constant import Array
+from ortpy.runtime.plan import Recipe
 
 START_MARK, END_MARK = "\x02", "\x03"
 
@@ -65,7 +64,7 @@ def string_normalizer(
     is_case_sensitive: int = 0,
     stopwords: Strings = (),
     locale: str = "",
-) -> Kernel:
+) -> Recipe:
     if case_change_action not in CASE_CHANGES:
         raise InvalidGraph(f"{case_change_action!r} is not a case_change_action")
     change = CASE_CHANGES[case_change_action]
@@ -82,32 +81,32 @@ def string_normalizer(
             *x.shape[:-1], len(words)
         )
 
-    return NumpyKernel(normalise)
+    return kernels.NumpyKernel(normalise)
 
 
 @operator(facts=broadcast)
-def string_concat(x: Value, y: Value) -> Kernel:
+def string_concat(x: Value, y: Value) -> Recipe:
     def join(x: Array, y: Array) -> Array:
         if x.dtype != object or y.dtype != object:
             raise InvalidArgument("both inputs must be tensors of strings")
         return np.asarray(x + y, object)
 
-    return NumpyKernel(join)
+    return kernels.NumpyKernel(join)
 
 
 @operator(facts=_split_up)
-def string_split(x: Value, *, delimiter: str = "", maxsplit: int = -1) -> Kernel:
+def string_split(x: Value, *, delimiter: str = "", maxsplit: int = -1) -> Recipe:
     def split(x: Array) -> tuple[Array, Array]:
         rows = [text.split(delimiter or None, maxsplit) for text in _strings(x)]
         return _padded(rows, x.shape, ""), np.array(list(map(len, rows)), np.int64).reshape(x.shape)
 
-    return NumpyKernel(split)
+    return kernels.NumpyKernel(split)
 
 
 @operator(facts=lambda node: Fact(BOOL, node.inputs[0].shape))
-def regex_full_match(x: Value, *, pattern: str = "") -> Kernel:
+def regex_full_match(x: Value, *, pattern: str = "") -> Recipe:
     matches = Regex(pattern).whole.fullmatch
-    return NumpyKernel(
+    return kernels.NumpyKernel(
         lambda x: np.array([matches(text) is not None for text in _strings(x)], bool).reshape(
             x.shape
         )
@@ -123,7 +122,7 @@ def tokenizer(
     pad_value: str,
     separators: Strings = (),
     tokenexp: str = "",
-) -> Kernel:
+) -> Recipe:
     if mincharnum < 1 or not (separators or tokenexp):
         raise InvalidGraph("a Tokenizer needs a positive mincharnum, and separators or tokenexp")
     by_character = separators == ("",) if separators else tokenexp == "."
@@ -145,7 +144,7 @@ def tokenizer(
             rows = [[START_MARK, *row, END_MARK] for row in rows]
         return _padded(rows, x.shape, pad_value)
 
-    return NumpyKernel(tokenise)
+    return kernels.NumpyKernel(tokenise)
 
 
 def _counted(node: Node) -> Fact:
@@ -154,7 +153,7 @@ def _counted(node: Node) -> Fact:
 
 
 @operator(domain=INTERNAL, facts=_counted)
-def count_ngrams(x: Value, *, kernel: NgramCounter, width: int) -> Kernel:
+def count_ngrams(x: Value, *, kernel: Recipe, width: int) -> Recipe:
     return kernel
 
 
@@ -190,7 +189,7 @@ def tf_idf_vectorizer(
         if min_gram_length <= len(ngram) <= max_gram_length
     }
     width = max(ngram_indexes) + 1
-    kernel = NgramCounter(columns, width, max_skip_count, bool(pool_strings))
+    kernel = kernels.NgramCounter(columns, width, max_skip_count, bool(pool_strings))
     y = g.op("ortpy.CountNgrams", x, kernel=kernel, width=width)
     if mode == "IDF":
         y = g.Min(y, 1.0)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ortpy.compiler.graph.constant import Array
 from ortpy.compiler.ops.text.language_models import LanguageModel
 from ortpy.errors import InvalidArgument
+from ortpy.runtime.constant import Array
 
 FORBIDDEN = np.finfo(np.float32).min
 UNSTARTED = -1e9  # the score of all beams but the first, which would otherwise be its twins

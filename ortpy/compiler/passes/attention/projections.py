@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ortpy._kernels.dtypes import FLOAT32
-from ortpy.compiler.graph.constant import Array, Constant
 from ortpy.compiler.graph.ir import Graph, Node, Value
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.ops.attention.standard import ATTENTION, ROTARY
 from ortpy.compiler.passes.attention.absorb_views import REORDERINGS, scaled
 from ortpy.compiler.passes.rewrite import Results, Rules, rewrite
+from ortpy.runtime.constant import Array, Constant
 
 MAX_STEPS_BACK = 24
 

@@ -6,10 +6,10 @@ import ml_dtypes
 import numpy as np
 
 from ortpy._kernels.dtypes import FLOAT32, FLOATS
-from ortpy.compiler.graph.constant import Array, Constant
 from ortpy.compiler.graph.ir import Graph, Node, Value
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.passes.rewrite import Results, Rules, rewrite
+from ortpy.runtime.constant import Array, Constant
 
 MIN_CHANNELS = 16  # below this, rounding the input costs more than the products save
 WINOGRAD_CHANNELS = range(32, 257)  # where float32 Winograd saves more multiplications

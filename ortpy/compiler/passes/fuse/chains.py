@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from ortpy._kernels.dtypes import BOOL, FLOAT32, HALVES
 from ortpy._kernels.tensor.chain import INPUT_LIMIT, INSTRUCTIONS, OPERATOR_LIMIT
-from ortpy._kernels.tensor.elementwise import Elementwise
 from ortpy.compiler.graph.ir import Graph, Node, Value
-from ortpy.compiler.lower import step_of
+from ortpy.compiler.lower import lower_node
 from ortpy.compiler.opdef.infer import operator_of
 from ortpy.compiler.ops.tensor.chains import WIDENINGS, Line
 from ortpy.compiler.ops.tensor.elementwise import LOGIC
@@ -61,10 +60,11 @@ def _line_of(node: Node, lines: dict[Node, Line]) -> Line | None:
         fits = types == [BOOL, FLOAT32, FLOAT32] if node.op == "Where" else set(types) == {FLOAT32}
     if not fits or node.fallback is not None:
         return None
-    kernel, inputs = step_of(node)
-    if not isinstance(kernel, Elementwise) or kernel.name not in INSTRUCTIONS:
+    kernel, inputs = lower_node(node)
+    if kernel.name != "Elementwise" or kernel.args[0] not in INSTRUCTIONS:
         return None
-    return Line(kernel.name, node.output, [*filter(None, inputs), *kernel.numbers])
+    name, numbers = kernel.args[:2]
+    return Line(name, node.output, [*filter(None, inputs), *numbers])
 
 
 def _is_number(value: Value) -> bool:
@@ -146,7 +146,6 @@ def _fuse(group: Group, lines: list[Line], producer: Node | None) -> Node:
     others = [value for value in group.inputs if value is not producer.output]
     attrs |= {
         "producer": producer,
-        "lower": step_of,
         "chain_inputs": [producer.output, *others],
         "residuals": [value for value in others if not _is_smaller(value, output)],
     }

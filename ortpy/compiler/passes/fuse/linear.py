@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from ortpy._kernels.dtypes import FLOAT32
-from ortpy.compiler.graph.constant import Array, Constant
 from ortpy.compiler.graph.ir import Graph, Node, Value
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.ops.nn.conv import is_depthwise
 from ortpy.compiler.ops.tensor.matmul import is_weight_matrix
 from ortpy.compiler.passes.rewrite import Results, Rules
+from ortpy.runtime.constant import Array, Constant
 
 CONVOLUTIONS = ("ortpy.Conv", "ortpy.ConvTranspose")
 MAX_TERM = 1 << 20

@@ -8,7 +8,6 @@ import numpy as np
 
 from ortpy._kernels.dtypes import FLOAT32, INT4, INT8, UINT4, UINT8
 from ortpy._kernels.gemm.integer_gemm import INPUT_TYPE
-from ortpy.compiler.graph.constant import KEPT_ELEMENTS, Array
 from ortpy.compiler.graph.ir import Node, Value
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.ops.quantised.integer import PRODUCT, can_pack, window_settings
@@ -25,6 +24,7 @@ from ortpy.compiler.passes.quantised.parameters import (
 )
 from ortpy.compiler.passes.rewrite import Results, Rules
 from ortpy.compiler.passes.simplify.fold import fold
+from ortpy.runtime.constant import KEPT_ELEMENTS, Array
 
 # Each element of the result is an element of the first input, chosen by position or by order.
 SELECTIONS = (

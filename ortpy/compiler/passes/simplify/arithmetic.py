@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from ortpy._kernels import dtypes
 from ortpy._kernels.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INTEGERS
-from ortpy.compiler.graph.constant import KEPT_ELEMENTS
 from ortpy.compiler.graph.ir import Node, Shape, Value
 from ortpy.compiler.graph.pattern import COMMUTATIVE, scalar_operand
 from ortpy.compiler.opdef.builder import Builder, Rounded
 from ortpy.compiler.ops.tensor.elementwise import COMPARISONS, is_power_of_two
 from ortpy.compiler.passes.rewrite import Results, Rules
+from ortpy.runtime.constant import KEPT_ELEMENTS
 
 NUMBERS = FLOATS | INTEGERS
 NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": True, "Or": False}

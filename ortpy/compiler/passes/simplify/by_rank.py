@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from ortpy.compiler.graph.ir import Graph, Node, Value
 from ortpy.compiler.opdef.bodies import write_with_body
 from ortpy.compiler.opdef.builder import Builder, NeedsRank
-from ortpy.compiler.opdef.infer import MALFORMED, operator_of
+from ortpy.compiler.opdef.infer import operator_of
 from ortpy.errors import Fail, InvalidGraph
+from ortpy.runtime.labels import MALFORMED
 
 
 def branch_on_rank(g: Builder, node: Node, need: NeedsRank) -> list[Value]:

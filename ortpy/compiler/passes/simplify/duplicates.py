@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from ortpy._kernels.dtypes import STRING
-from ortpy.compiler.graph.constant import Constant
 from ortpy.compiler.graph.ir import Graph, Node, Value
 from ortpy.compiler.opdef.infer import operator_of
+from ortpy.runtime.constant import Constant
 
 COMPARED_ELEMENTS = 64  # larger constants are equal only if they are the same one
 

@@ -11,13 +11,14 @@ import numpy as np
 
 from ortpy._kernels.dtypes import HALVES, numpy_type
 from ortpy._kernels.runtime.program import StepFailure
-from ortpy.compiler.graph.constant import KEPT_ELEMENTS, Constant
 from ortpy.compiler.graph.ir import Graph, Node, Value
 from ortpy.compiler.lower import lower
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.infer import operator_of
 from ortpy.compiler.passes.rewrite import ANY, Results, Rules
 from ortpy.errors import Fail
+from ortpy.runtime.build import build
+from ortpy.runtime.constant import KEPT_ELEMENTS, Constant
 from ortpy.runtime.labels import explain
 
 # A folded result may be this much larger than its inputs; a larger one is computed on each call.
@@ -82,12 +83,12 @@ def _compute(node: Node, constants: list[Any]) -> Any:
 
 
 def _evaluate(node: Node, constants: list[Any], memory_limit: int = sys.maxsize) -> list[Any]:
-    # Fresh constants, so that what lowering reads and packs is not kept with the originals.
+    # Fresh constants, so that what lowering derives is not kept with the originals.
     inputs = [c and Value.of(Constant(c.dtype, c.shape, c.array)) for c in constants]
     outputs = [Value(value.name, value.dtype, value.shape) for value in node.outputs]
     alone = Node(node.op, inputs, outputs, node.attrs, node.origins, node.version)
     try:
-        return lower(Graph([], [alone], outputs)).run([], memory_limit=memory_limit)
+        return build(lower(Graph([], [alone], outputs))).run([], memory_limit=memory_limit)
     except StepFailure as failure:
         raise explain(failure) from None
     finally:

@@ -9,10 +9,10 @@ from __future__ import annotations
 import numpy as np
 
 from ortpy._kernels.dtypes import FLOAT32, HALVES, UNKNOWN
-from ortpy.compiler.graph.constant import KEPT_ELEMENTS, Constant
 from ortpy.compiler.graph.ir import Graph, Node, Value
 from ortpy.compiler.opdef.builder import Builder, Rounded
 from ortpy.compiler.opdef.infer import infer, operator_of
+from ortpy.runtime.constant import KEPT_ELEMENTS, Constant
 
 
 def widen_halves(graph: Graph) -> None:
@@ -89,6 +89,7 @@ class Widener:
             self.constants[constant] = constant.derive(
                 lambda array: array.astype(np.float32), dtype=FLOAT32
             )
+            self.constants[constant].narrow = constant
         if value not in self.casts:
             self.casts[value] = Value.of(self.constants[constant], value.name)
         return self.casts[value]

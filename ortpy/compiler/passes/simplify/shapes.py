@@ -17,9 +17,10 @@ from ortpy.compiler.opdef.sizes import (
     quotient,
     same_shape,
     same_size,
+    slice_bounds,
 )
 from ortpy.compiler.ops.nn.window import channels_first
-from ortpy.compiler.ops.tensor.movement import permutation, slice_bounds
+from ortpy.compiler.ops.tensor.movement import permutation
 from ortpy.compiler.passes.rewrite import Results, Rules
 from ortpy.compiler.passes.simplify import one_hot_products
 

@@ -8,12 +8,12 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from ortpy.compiler.graph.constant import Array
 from ortpy.errors import Fail, InvalidGraph, InvalidProtobuf, NoSuchFile
+from ortpy.runtime.constant import Array
 
 ALIGNMENT = 64
 
@@ -24,6 +24,10 @@ class Stamp(NamedTuple):
     path: str
     size: int
     modified: int
+
+    @classmethod
+    def of(cls, path: str, status: os.stat_result) -> Stamp:
+        return cls(path, status.st_size, status.st_mtime_ns)
 
 
 class Store:
@@ -71,14 +75,16 @@ class FileStore(Store):
             os.close(self.descriptor)
             self.descriptor = None
 
+    def check_unchanged(self) -> None:
+        self.read_into(memoryview(b""), 0)
+
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        descriptor, stamp = self.descriptor, self.stamp
-        if descriptor is None:
-            descriptor, stamp = _open(self.stamp.path)
+        descriptor = _open(self.stamp.path)[0] if self.descriptor is None else self.descriptor
         try:
             # One call reads at most 2 GB.
             while buffer and (count := os.preadv(descriptor, [buffer[: 1 << 30]], offset)):
                 buffer, offset = buffer[count:], offset + count
+            stamp = Stamp.of(self.stamp.path, os.fstat(descriptor))
         except OSError as error:
             raise Fail(f"cannot read {self.name}: {error.strerror}") from None
         finally:
@@ -106,7 +112,37 @@ def _open(path: str) -> tuple[int, Stamp]:
         models = sorted(name for name in os.listdir(path) if name.endswith(".onnx"))
         hint = f"; it holds {', '.join(models[:5])}" if models else ""
         raise InvalidProtobuf(f"'{path}' is a folder, not a file{hint}")
-    return descriptor, Stamp(os.path.realpath(path), status.st_size, status.st_mtime_ns)
+    return descriptor, Stamp.of(os.path.realpath(path), status)
+
+
+class ModelSource:
+    """A model's bytes and its external data. The file is open until the `with` block ends.
+
+    `folder` is where a model given as bytes has its external data; `files` stand in for such files.
+    """
+
+    def __init__(
+        self, source: str | bytes, folder: str = "", files: Mapping[str, bytes] | None = None
+    ) -> None:
+        self.store: Store
+        if isinstance(source, bytes):
+            self.store, path = MemoryStore(source, "the data given as the model"), ""
+        else:
+            self.store, path, folder = FileStore(source), source, os.path.dirname(source)
+        self.external = ExternalData(folder, path, files or {})
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if isinstance(self.store, FileStore):
+            self.store.close()
+
+    def check_unchanged(self) -> None:
+        """A file that is overwritten in place while it is read would give a mix of two models."""
+        for store in (self.store, *self.external.files.values()):
+            if isinstance(store, FileStore):
+                store.check_unchanged()
 
 
 class ExternalData:
@@ -115,8 +151,10 @@ class ExternalData:
     def __init__(self, folder: str, model_path: str, in_memory: Mapping[str, bytes]) -> None:
         self.folder, self.model_path, self.in_memory = folder, model_path, in_memory
         self.files: dict[str, FileStore] = {}
+        self.locations: dict[str, None] = {}  # all that were asked for, in memory too
 
     def find(self, location: str) -> Store:
+        self.locations[location] = None
         for name in (location, os.path.normpath(location)):
             if name in self.in_memory:
                 return MemoryStore(self.in_memory[name], f"'{location}'")

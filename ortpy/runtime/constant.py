@@ -21,11 +21,12 @@ MAX_DEFERRED_STEPS = 24
 
 
 class Constant:
-    __slots__ = ("_array", "_read", "_shared", "dtype", "shape", "size", "steps")
+    __slots__ = ("_array", "_read", "_shared", "dtype", "narrow", "shape", "size", "steps")
 
     def __init__(self, dtype: int, shape: Sequence[int], read: Callable[[], Array]) -> None:
         self.dtype, self.shape, self.size = dtype, tuple(shape), math.prod(shape)
         self.steps = 0  # how many computations a read takes
+        self.narrow: Constant | None = None  # the same values, if the model has them in 16 bits
         self._read = read
         self._array: Array | None = None
         self._shared: dict[Hashable, Any] = {}
@@ -67,8 +68,14 @@ class Constant:
             dtype or self.dtype, shape, lambda: np.asarray(change(self.array())), self
         )
 
+    def rearranged(self, move: Callable[[Array], Array], shape: Sequence[int]) -> Constant:
+        """As `derive`, where `move` only selects or reorders elements, of whatever type."""
+        moved = self.derive(move, shape)
+        moved.narrow = self.narrow and self.narrow.derive(move, shape)
+        return moved
+
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
-        """`make()`, once for each key: nodes that use one weight share its packed form."""
+        """`make()`, once for each key: what nodes derive alike is then packed once."""
         if key not in self._shared:
             self._shared[key] = make()
         result: T = self._shared[key]

@@ -1,0 +1,34 @@
+"""Everything besides the model and the machine that shapes a plan.
+
+The compiler sees no other option, and the cache's key covers every field.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from ortpy.runtime.constant import Array
+
+
+class Tuning(NamedTuple):
+    """What the passes may do. Fields are numbers or text."""
+
+    simplify: bool = True
+    fuse: bool = True
+    winograd: bool = True
+    bfloat16: bool = False
+
+
+class CustomOperator(NamedTuple):
+    function: Callable[..., Any]
+    output_types: tuple[int, ...]
+
+
+class Settings(NamedTuple):
+    tuning: Tuning = Tuning()
+    sizes_by_name: Mapping[str, int] = {}
+    sizes_by_denotation: Mapping[str, int] = {}
+    initializers: Mapping[str, Array] = {}
+    # Each function is `call(attributes, expected outputs, inputs)`.
+    operators: Mapping[str, CustomOperator] = {}
