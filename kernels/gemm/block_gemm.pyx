@@ -243,7 +243,7 @@ cdef class BlockGemm(Kernel):
         elif p.rows < EXPANDED_ROWS and m.depth % 8 == 0:
             p.method, p.worker_scratch = FLOATS, 0
         else:
-            p.method, p.width = EXPANDED, layout(m.depth, 1 << 10).width
+            p.method, p.width = EXPANDED, float_layout(m.depth, 1 << 10).width
             p.worker_scratch = round_up(checked_product(m.depth, p.width * sizeof(float)), 64)
         call.scratch_size = checked_product(p.worker_scratch, call.threads)
         return shape_columns(call.outputs[0], FLOAT32, x, m.columns)
