@@ -18,6 +18,8 @@ class Tuning(NamedTuple):
     fuse: bool = True
     winograd: bool = True
     bfloat16: bool = False
+    # A sample's answer is the same bits whatever the batch, its neighbours and the thread count.
+    deterministic: bool = False
 
 
 class CustomOperator(NamedTuple):
