@@ -8,7 +8,8 @@ BUILD_REQUIREMENTS := import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
 
 SANITIZED := sh tests/safety/sanitized.sh
-DEBUG_TESTS ?= tests/ops tests/passes tests/stress tests/api/test_wire.py tests/test_standard.py \
+DEBUG_TESTS ?= tests/ops tests/passes tests/test_standard.py tests/api/test_feeds.py \
+	tests/api/test_wire.py tests/safety/test_aliasing.py tests/safety/test_model_files.py \
 	tests/safety/test_limits.py tests/safety/test_process.py tests/safety/test_fuzz.py
 C_FILES = $(shell find kernels tests -name '*.[ch]')
 
@@ -67,7 +68,7 @@ dist: $(VENV)/.requirements ## Build an sdist, and a wheel from it, in dist/
 clean: ## Remove the virtual environment and all that was built
 	rm -rf $(VENV) build dist *.egg-info kernels/*/*.so ortpy/_kernels
 
-build/fuzz/seeds.pickle: $(wildcard tests/ops/*.py tests/passes/*.py) $(VENV)/.extra-test
+build/fuzz/seeds.pickle: $(wildcard tests/ops/*.py tests/ops/*/*.py tests/passes/*.py) $(VENV)/.extra-test
 	@mkdir -p $(@D)
 	PYTHONPATH=tests $(BIN)/python -m pytest -q -p fuzz.seeds --record-seeds $@ tests/ops tests/passes
 

@@ -3,7 +3,7 @@ from types import MappingProxyType
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
-from support import assert_same, build, declare, f32, i64, load, rand
+from support import assert_same, build, check, declare, f32, i64, load, rand
 
 import ortpy
 
@@ -112,3 +112,33 @@ def test_sequences_maps_and_optionals():
     assert (len(items), counts, maybe) == (2, {"a": 2.0}, None)
     with pytest.raises(ortpy.InvalidArgument, match="item 0 of input 'items' must be float32"):
         session.run(None, {"items": [i64([1])], "counts": {}})
+
+
+X, W = rand(6, 11), rand(11, 5)
+
+
+LAYOUTS = {
+    "fortran": lambda: np.asfortranarray(X),
+    "every_other_column": lambda: rand(6, 22)[:, ::2],
+    "reversed": lambda: X[::-1, ::-1],
+    "broadcast": lambda: np.broadcast_to(X[0], X.shape),
+    "read_only": lambda: np.frombuffer(X.tobytes(), np.float32).reshape(X.shape),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_memory_layout_does_not_change_the_answer(layout):
+    x = LAYOUTS[layout]()
+    check("y = MatMul(x, w)  z = Relu(x)", {"x": x}, {"y": x @ W, "z": np.maximum(x, 0)}, {"w": W})
+
+
+def test_non_ascii_strings_pass_through():
+    words = np.array(["", "naïve", "東京", "a b"], object)
+    check("y = Identity(x)", {"x": words}, words)
+
+
+def test_outputs_come_in_the_order_asked_for():
+    session = load(build("a = Neg(x)  b = Abs(x)", {"x": X}, ["a", "b"]))
+    b, a = session.run(["b", "a"], {"x": X})
+    assert_same(a, -X)
+    assert_same(b, np.abs(X))

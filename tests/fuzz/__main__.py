@@ -19,7 +19,7 @@ import numpy as np
 import ortpy
 from fuzz.mutations import DATA_FILE, Mutant
 from fuzz.seeds import read_seeds
-from ortpy.compiler.opdef.registry import load_families
+from ortpy.compiler.opdef.registry import import_all_operators
 
 IS_SANITIZED = "ASAN_OPTIONS" in os.environ
 MEMORY_LIMIT = 16 << 20
@@ -125,7 +125,7 @@ def main():
 
     warnings.simplefilter("ignore")
     groups = read_seeds(args.recorded)
-    load_families()
+    import_all_operators()
     gc.freeze()
     root = tempfile.mkdtemp()
     if (totals := supervise(groups, args, root)) is None:

@@ -15,6 +15,10 @@ unsanitized = pytest.mark.skipif(
     "name",
     [
         "any_order_of_destruction",
+        "session_outlives_options_and_model_bytes",
+        "session_in_a_reference_cycle_at_exit",
+        "forked_child_runs_and_exits",
+        "fork_pool_uses_parent_session",
         "files_overwritten_cut_and_deleted",
         "eight_threads_on_one_session_and_on_eight",
         "ctrl_c_in_a_child_forked_by_a_thread",
@@ -37,6 +41,8 @@ def test_process_survives(scenario, name):
         "failed_allocations",
         "memory_over_many_calls",
         "memory_over_many_sessions",
+        "memory_with_changing_shapes",
+        "memory_of_discarded_weights",
         "memory_after_a_very_large_call",
     ],
 )

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support import assert_same, build, check, f32, load, onnxruntime_answer, rand, steps
+from support.oracles import conv, conv_transpose
 
 import ortpy
 
@@ -212,3 +213,29 @@ def test_depthwise_transpose_pads_as_the_general_kernel_does(settings, taps):
     x, w = rand(1, 5, 5, 7), rand(5, 1, taps, taps)
     (general,) = load(build(body, {"x": x, "w": w}, dynamic=True)).run(None, {"x": x, "w": w})
     check(body, {"x": x}, general, {"w": w})
+
+
+@pytest.mark.parametrize(
+    ("mode", "pads"), [("SAME_UPPER", (0, 0, 1, 1)), ("SAME_LOWER", (1, 1, 0, 0))]
+)
+def test_strided_same_conv_puts_the_odd_pad_on_the_right_side(mode, pads):
+    x, w = rand(1, 2, 6, 8), rand(3, 2, 3, 3)
+    body = f'y = Conv<auto_pad="{mode}", strides=[2,2]>(x, w)'
+    check(body, {"x": x}, conv(x, w, pads, stride=2), {"w": w})
+
+
+def test_same_conv_with_dilation():
+    x, w = rand(1, 2, 9, 8), rand(3, 2, 3, 3)
+    body = 'y = Conv<auto_pad="SAME_UPPER", dilations=[3,3]>(x, w)'
+    check(body, {"x": x}, conv(x, w, (3, 3, 3, 3), dilation=3), {"w": w})
+
+
+@pytest.mark.parametrize(
+    ("attribute", "kept"),
+    [('auto_pad="SAME_UPPER"', slice(0, 8)), ("output_shape=[8,8]", slice(1, 9))],
+    ids=["same_upper", "output_shape"],
+)
+def test_conv_transpose_crops_the_side_the_spec_names(attribute, kept):
+    x, w = rand(1, 2, 4, 4), rand(2, 3, 3, 3)
+    want = conv_transpose(x, w, 2)[:, :, kept, kept]
+    check(f"y = ConvTranspose<strides=[2,2], {attribute}>(x, w)", {"x": x}, want, {"w": w})

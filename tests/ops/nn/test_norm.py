@@ -130,3 +130,9 @@ def test_terms_that_do_not_fit(op, message):
     feeds = {"x": rand(2, 3, 4)}
     with pytest.raises(errors.InvalidArgument, match=message):
         load(build(f"y = {op}(x, s, s)", feeds, consts={"s": rand(5)})).run(None, feeds)
+
+
+def test_layer_norm_of_a_large_constant_row_is_the_bias():
+    x, bias = np.full((2, 128), 3000, np.float32), rand(128)
+    consts = {"gain": np.ones(128, np.float32), "bias": bias}
+    check("y = LayerNormalization(x, gain, bias)", {"x": x}, np.tile(bias, (2, 1)), consts, tol=0.1)

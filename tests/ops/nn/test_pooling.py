@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 from onnx import helper
-from support import build, check, f32, i64, load, rand, reference_answer
+from support import build, check, f32, i64, load, oracles, rand, reference_answer
 
 import ortpy
 
@@ -120,3 +120,24 @@ def test_max_unpool_checks_its_indices(index):
     feeds = {"x": f32([[[1]]]), "i": i64([[[index]]])}
     with pytest.raises(ortpy.errors.InvalidArgument, match=f"index {index} is outside"):
         load(build("y = MaxUnpool<kernel_shape=[2]>(x, i)", feeds)).run(None, feeds)
+
+
+@pytest.mark.parametrize(("op", "reduce"), [("MaxPool", np.max), ("AveragePool", np.mean)])
+def test_ceil_mode_drops_a_window_that_starts_in_the_padding(op, reduce):
+    x = rand(1, 2, 5, 7)
+    body = f"y = {op}<kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1], ceil_mode=1>(x)"
+    check(body, {"x": x}, oracles.pool(x, reduce, 2, 2, (1, 1), ceil=True), opset=22)
+
+
+@pytest.mark.parametrize("opset", [11, 19])
+def test_average_pool_does_not_count_cells_beyond_the_padding(opset):
+    """The spec leaves this divisor open; models exported from PyTorch rely on this one."""
+    x = rand(1, 2, 8, 8)
+    body = """y = AveragePool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1],
+                              ceil_mode=1, count_include_pad=1>(x)"""
+    check(
+        body,
+        {"x": x},
+        oracles.pool(x, np.mean, 3, 2, (1, 1), ceil=True, count_pad=True),
+        opset=opset,
+    )

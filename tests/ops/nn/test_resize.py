@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from onnx import helper
 from support import build, check, f32, i64, load, rand, reference_answer
+from support.oracles import interpolate
 
 import ortpy
 
@@ -108,3 +109,37 @@ def test_bad_sizes_are_refused(shape, size, message):
     body = resize("", "s") if size.dtype == np.float32 else resize("", "", "s")
     with pytest.raises(ortpy.errors.InvalidArgument, match=message):
         load(build(body, feeds)).run(None, feeds)
+
+
+SOURCE_POSITION = {
+    "half_pixel": lambda i, old, new: (i + 0.5) * old / new - 0.5,
+    "align_corners": lambda i, old, new: i * (old - 1) / (new - 1),
+    "asymmetric": lambda i, old, new: i * old / new,
+}
+
+
+@pytest.mark.parametrize("mode", SOURCE_POSITION)
+def test_linear_resize_follows_the_coordinate_mode(mode):
+    x = want = rand(1, 2, 5, 9)
+    for axis, new in ((2, 8), (3, 4)):
+        want = interpolate(want, axis, SOURCE_POSITION[mode](np.arange(new), x.shape[axis], new))
+    body = f'y = Resize<mode="linear", coordinate_transformation_mode="{mode}">(x, "", "", sizes)'
+    check(body, {"x": x}, want, {"sizes": i64([1, 2, 8, 4])})
+
+
+@pytest.mark.parametrize(
+    ("mode", "picked"),
+    [("round_prefer_floor", [0, 2, 4, 6]), ("round_prefer_ceil", [1, 3, 5, 7])],
+    ids=["prefer_floor", "prefer_ceil"],
+)
+def test_nearest_resize_breaks_ties_as_asked(mode, picked):
+    x = rand(1, 1, 2, 8)
+    body = f'y = Resize<mode="nearest", nearest_mode="{mode}">(x, "", scales)'
+    check(body, {"x": x}, x[..., picked], {"scales": f32([1, 1, 1, 0.5])})
+
+
+def test_resize_of_opset_10_is_asymmetric():
+    x = rand(1, 1, 3, 4)
+    want = interpolate(interpolate(x, 2, np.arange(6) / 2), 3, np.arange(8) / 2)
+    consts = {"scales": f32([1, 1, 2, 2])}
+    check('y = Resize<mode="linear">(x, scales)', {"x": x}, want, consts, opset=10)

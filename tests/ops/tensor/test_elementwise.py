@@ -280,3 +280,53 @@ def test_bit_cast_needs_equal_widths():
     assert_same(run("y = BitCast<to=6>(x)", x=x), x.view(np.int32))
     with pytest.raises(ortpy.errors.InvalidGraph, match="bits of float32"):
         run("y = BitCast<to=7>(x)", x=x)
+
+
+def with_nans(length=67):
+    x = rand(length)
+    x[[0, 17, length - 1]] = np.nan
+    return x
+
+
+@pytest.mark.parametrize("operands", ["x, bound", "bound, x"])
+def test_max_with_a_one_element_operand_propagates_nan(operands):
+    x = with_nans()
+    check(f"y = Max({operands})", {"x": x}, np.maximum(x, f32(0.25)), {"bound": f32([0.25])})
+
+
+def test_relu_propagates_nan():
+    x = with_nans()
+    check("y = Relu(x)", {"x": x}, np.maximum(x, 0))
+
+
+def test_clip_propagates_nan():
+    x = with_nans()
+    check("y = Clip(x, low, high)", {"x": x}, np.clip(x, -1, 1), {"low": f32(-1), "high": f32(1)})
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_integer_div_truncates_toward_zero(dtype):
+    a, b = np.array([13, -13, 13, -13, -1], dtype), np.array([4, 4, -4, -4, 2], dtype)
+    check("y = Div(a, b)", {"a": a, "b": b}, np.array([3, -3, -3, 3, 0], dtype))
+
+
+@pytest.mark.parametrize(("fmod", "remainder"), [(0, np.mod), (1, np.fmod)])
+def test_mod_takes_the_sign_its_mode_names(fmod, remainder):
+    a, b = i64([13, -13, 13, -13, 0]), i64([5, 5, -5, -5, -5])
+    check(f"y = Mod<fmod={fmod}>(a, b)", {"a": a, "b": b}, remainder(a, b))
+
+
+def test_mod_of_64_bit_hashes_is_exact():
+    a = i64([2**62 + 12345, 2**53 + 1, -(2**61) - 7])
+    check("y = Mod(a, buckets)", {"a": a}, a % 100003, {"buckets": i64(100003)})
+
+
+def test_int64_clip_compares_all_64_bits():
+    x = np.tile(i64([2**31, 2**32 - 1, -(2**31) - 1, 2**32 + 5, 7, 2**53 + 1]), 3)
+    consts = {"low": i64(0), "high": i64(2**53 + 1)}
+    check("y = Clip(x, low, high)", {"x": x}, np.clip(x, 0, 2**53 + 1), consts)
+
+
+def test_cast_to_bool_is_true_for_every_nonzero():
+    x = i64([256, 2**32, -1, 0])
+    check("y = Cast<to=9>(x)", {"x": x}, x != 0)

@@ -5,7 +5,18 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
-from support import INT64_MAX, INT64_MIN, build, check, f32, i64, load, rand, reference_answer
+from support import (
+    INT64_MAX,
+    INT64_MIN,
+    assert_same,
+    build,
+    check,
+    f32,
+    i64,
+    load,
+    rand,
+    reference_answer,
+)
 
 import ortpy
 
@@ -256,3 +267,40 @@ def test_narrow_types_move_unchanged():
 )
 def test_bad_operands_are_explained(body, operand, message):
     assert message in failure(body, {"x": rand(2, 3), "a": i64(operand)})
+
+
+def test_negative_pads_crop():
+    x = rand(4, 6)
+    want = np.pad(x[1:, :-2], [(0, 2), (1, 0)])
+    check("y = Pad(x, pads)", {"x": x}, want, {"pads": i64([-1, 1, 2, -2])})
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+def test_pad_on_the_outer_axis_only(mode):
+    x = rand(4, 5)
+    want = np.pad(x, [(2, 1), (0, 0)], mode)
+    check(f'y = Pad<mode="{mode}">(x, pads)', {"x": x}, want, {"pads": i64([2, 0, 1, 0])}, 19)
+
+
+def test_reflect_pad_wider_than_the_input():
+    x = rand(2, 3)
+    want = np.pad(x, [(0, 0), (5, 4)], "reflect")
+    body = '[mirror] y = Pad<mode="reflect">(x, pads)'
+    model = build(body, {"x": x}, consts={"pads": i64([0, 5, 0, 4])})
+    assert_same(load(model).run(None, {"x": x})[0], want)
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "step", "picked"),
+    [
+        (-1, INT64_MIN, -1, [6, 5, 4, 3, 2, 1, 0]),
+        (-1, INT64_MAX, -1, []),
+        (100, -100, -3, [6, 3, 0]),
+        (2, INT64_MAX, 2, [2, 4, 6]),
+    ],
+    ids=["flip", "backwards_to_int_max", "clamped_backwards", "to_int_max"],
+)
+def test_slice_clamps_its_bounds(start, end, step, picked):
+    x = rand(2, 7)
+    consts = {"start": i64([start]), "end": i64([end]), "axis": i64([-1]), "step": i64([step])}
+    check("y = Slice(x, start, end, axis, step)", {"x": x}, x[:, picked], consts)

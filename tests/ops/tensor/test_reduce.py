@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support import assert_same, build, check, f32, i64, load, rand
+from support.oracles import softmax
 
 from ortpy import errors
 
@@ -208,3 +209,63 @@ def test_axis_means_what_the_opset_says(op, opset, shape):
 def test_bad_operands_are_named(body, n, message):
     with pytest.raises(errors.InvalidArgument, match=message):
         run(body, x=rand(0, 3), n=i64(n))
+
+
+def test_reduce_max_does_not_depend_on_where_the_nan_is():
+    row = rand(19)
+    row[0] = np.nan
+    x = np.stack([np.roll(row, shift) for shift in range(19)])
+    model = build("y = ReduceMax<axes=[1], keepdims=0>(x)", {"x": x}, opset=17)
+    (y,) = load(model).run(None, {"x": x})
+    assert y.shape == (19,)
+    assert np.isnan(y).all() or (y == np.nanmax(row)).all(), y
+
+
+def test_log_sum_exp_of_large_values_is_finite():
+    x = f32([[200, 199, 150], [-300, -301, -400]])
+    want = np.logaddexp.reduce(x, 1, keepdims=True)
+    check("y = ReduceLogSumExp<axes=[1]>(x)", {"x": x}, want, opset=17)
+
+
+def test_int64_sum_is_exact_beyond_double_precision():
+    x = i64([[2**53, 1, 2], [2**60 + 1, -(2**60), 4]])
+    check("y = ReduceSum<keepdims=0>(x, axes)", {"x": x}, x.sum(1), {"axes": i64([1])})
+
+
+def test_reduce_with_empty_axes_reduces_everything():
+    x = rand(2, 3, 4)
+    check("y = ReduceSum<keepdims=0>(x, axes)", {"x": x}, x.sum(), {"axes": i64([])})
+
+
+def test_reduce_noop_without_axes_returns_integers_unchanged():
+    x = np.arange(6, dtype=np.int32).reshape(2, 3)
+    check("y = ReduceSum<noop_with_empty_axes=1>(x)", {"x": x}, x)
+
+
+def test_reduce_noop_still_squares():
+    x = rand(2, 3)
+    body = "y = ReduceSumSquare<noop_with_empty_axes=1>(x, axes)"
+    check(body, {"x": x}, x * x, {"axes": i64([])}, opset=18)
+
+
+def test_reduce_axes_can_arrive_at_run_time():
+    x = rand(2, 3, 4)
+    want = x.mean((0, 2), keepdims=True)
+    check("y = ReduceMean(x, axes)", {"x": x, "axes": i64([0, -1])}, want, opset=18)
+
+
+@pytest.mark.parametrize(
+    ("opset", "attribute", "axes"),
+    [(11, "", (1, 2, 3)), (12, "<axis=2>", (2, 3)), (13, "<axis=2>", 2), (13, "", 3)],
+    ids=["11_default", "12_axis", "13_axis", "13_default"],
+)
+def test_softmax_axis_means_what_the_opset_says(opset, attribute, axes):
+    x = rand(2, 3, 4, 5)
+    check(f"y = Softmax{attribute}(x)", {"x": x}, softmax(x, axes), opset=opset)
+
+
+def test_top_k_prefers_the_lower_index_among_equals():
+    x = f32([[1, 5, 5, -np.inf, 5, 1], [-np.inf, -np.inf, 2, -np.inf, -np.inf, -np.inf]])
+    order = i64([[1, 2, 4, 0], [2, 0, 1, 3]])
+    want = {"values": np.take_along_axis(x, order, 1), "order": order}
+    check("values, order = TopK(x, k)", {"x": x}, want, {"k": i64([4])})
