@@ -11,7 +11,7 @@ from ortpy._kernels.runtime.core cimport (
 from ortpy._kernels import errors
 
 cdef enum:
-    LARGEST_LEVEL = 127
+    INT8_LIMIT = 127
     CHUNK = 16  # a constant number of values, which the compiler turns into vectors
 
 cdef float SMALLEST_RANGE = 1e-30
@@ -42,7 +42,7 @@ cdef class ByteProduct:
         return 0
 
     cdef int64_t scratch_size(self, Frame *frame, int64_t rows) except -1 nogil:
-        """It holds each row's step, the levels, and what the kernel needs."""
+        """It holds each row's step, the quantised values, and what the kernel needs."""
         cdef Call call
         cdef Tensor x, y
         cdef Tensor *operands[2]
@@ -54,23 +54,23 @@ cdef class ByteProduct:
     cdef void multiply(self, Frame *frame, const float *x, int64_t rows, float *y,
                        char *scratch) noexcept nogil:
         cdef Call call
-        cdef Tensor levels, product
+        cdef Tensor quantised, product
         cdef Tensor *operands[2]
         cdef float *steps = <float *>scratch
         cdef int64_t row, depth = self.depth
-        operands[:] = [&levels, &product]
+        operands[:] = [&quantised, &product]
         self.plan(frame, rows, &call, operands)
-        levels.data, product.data = steps + rows, y
+        quantised.data, product.data = steps + rows, y
         call.scratch = scratch + round_up(rows * (depth + 4), 64)
         for row in range(rows):
-            steps[row] = quantise(x + row * depth, <int8_t *>levels.data + row * depth, depth)
+            steps[row] = quantise(x + row * depth, <int8_t *>quantised.data + row * depth, depth)
         self.kernel.run(&call)
         for row in range(rows):
             scale(y + row * self.columns, self.columns, steps[row])
 
 
-cdef float quantise(const float *x, int8_t *levels, int64_t count) noexcept nogil:
-    """Returns the step between levels, which is NaN unless all values are finite."""
+cdef float quantise(const float *x, int8_t *quantised, int64_t count) noexcept nogil:
+    """Returns the step between quantised values, which is NaN unless all values are finite."""
     cdef Word value, largest
     cdef int64_t i
     largest.real = SMALLEST_RANGE
@@ -78,12 +78,12 @@ cdef float quantise(const float *x, int8_t *levels, int64_t count) noexcept nogi
         value.real = fabsf(x[i])
         largest.bits = max(largest.bits, value.bits)  # as bits, NaN is the largest
     if not largest.real < INFINITY:
-        memset(levels, 0, count)
+        memset(quantised, 0, count)
         return NAN
-    cdef float factor = LARGEST_LEVEL / largest.real, half_up = LARGEST_LEVEL + 0.5
+    cdef float factor = INT8_LIMIT / largest.real, half_up = INT8_LIMIT + 0.5
     for i in range(count):
-        levels[i] = <int32_t>(x[i] * factor + half_up) - LARGEST_LEVEL
-    return largest.real / LARGEST_LEVEL
+        quantised[i] = <int32_t>(x[i] * factor + half_up) - INT8_LIMIT
+    return largest.real / INT8_LIMIT
 
 
 cdef void scale(float *y, int64_t count, float factor) noexcept nogil:

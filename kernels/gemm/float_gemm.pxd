@@ -19,7 +19,7 @@ cdef struct Matrix:
     int64_t depth, columns
     int width
     int format
-    bint paired  # its elements, and those of the left operand, are pairs of bfloat16
+    bint bfloat16  # its elements, and those of the left operand, are pairs of bfloat16
 
 
 # Writes, for `rows` rows from `row` and `taps` taps from `tap`, where each piece of `a` is:

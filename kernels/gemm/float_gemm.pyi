@@ -11,5 +11,5 @@ def peak_gflops(seconds: float = 0.02) -> float: ...
 class FloatWeights(Packed):
     count: int
     def __init__(
-        self, array: NDArray[Any], taps: int = 1, may_narrow: bool = True, paired: bool = False
+        self, array: NDArray[Any], taps: int = 1, may_narrow: bool = True, bfloat16: bool = False
     ) -> None: ...

@@ -1,4 +1,4 @@
-# distutils: sources = kernels/native/micro/gemm.c kernels/native/micro/gemm_pairs.c
+# distutils: sources = kernels/native/micro/gemm.c kernels/native/micro/gemm_bfloat16.c
 """Packing, cache blocking and threading of float32 matrix products."""
 
 from libc.math cimport INFINITY
@@ -46,12 +46,12 @@ cdef extern from "micro/gemm.h" nogil:
                      int64_t) noexcept nogil
         float (*spin)(int64_t) noexcept nogil
 
-    ctypedef struct PairOps:
+    ctypedef struct Bfloat16Ops:
         void (*panel)(const Panel *) noexcept nogil
         void (*round)(uint16_t *, const float *, int64_t) noexcept nogil
 
     const GemmOps *gemm_for(Isa isa)
-    const PairOps *gemm_pairs_with(Isa isa, int extensions)
+    const Bfloat16Ops *gemm_bfloat16_with(Isa isa, int extensions)
 
 
 cdef extern from * nogil:
@@ -68,7 +68,7 @@ cdef extern from * nogil:
 
 
 cdef const GemmOps *ops = gemm_for(active_isa())
-cdef const PairOps *pair_ops = gemm_pairs_with(active_isa(), active_extensions())
+cdef const Bfloat16Ops *bfloat16_ops = gemm_bfloat16_with(active_isa(), active_extensions())
 
 cdef enum:
     WIDENED_FLOATS = 8192  # for few rows, narrow weights are widened into this much of the L1 cache
@@ -172,14 +172,14 @@ cdef Format narrowest_format(cnp.ndarray matrices):
 cdef class FloatWeights(Packed):
     """Packs [depth, columns] or [count, depth, columns]: floats of 32 or 16 bits, any strides."""
 
-    def __init__(self, array, int64_t taps=1, bint may_narrow=True, bint paired=False):
+    def __init__(self, array, int64_t taps=1, bint may_narrow=True, bint bfloat16=False):
         cdef cnp.ndarray matrices = np.array(array, copy=False, ndmin=3)
         if matrices.ndim != 3 or taps < 1 or matrices.shape[1] % taps:
             raise ValueError(f"cannot pack weights of shape {array.shape} with {taps} taps")
         self.count = matrices.shape[0]
         self.matrix = layout(matrices.shape[1], matrices.shape[2])
-        self.matrix.paired = paired
-        if paired:
+        self.matrix.bfloat16 = bfloat16
+        if bfloat16:
             self.matrix.width = max(self.matrix.width, ops.lanes)
         elif may_narrow:
             self.matrix.format = narrowest_format(matrices)
@@ -194,11 +194,11 @@ cdef class FloatWeights(Packed):
 
     def layout(self):
         cdef Matrix m = self.matrix
-        return self.count, m.depth, m.columns, m.width, m.format, m.paired
+        return self.count, m.depth, m.columns, m.width, m.format, m.bfloat16
 
     def adopt(self, layout, Storage storage not None):
         cdef Matrix *m = &self.matrix
-        self.count, m.depth, m.columns, m.width, m.format, m.paired = layout
+        self.count, m.depth, m.columns, m.width, m.format, m.bfloat16 = layout
         self.storage, m.data = storage, storage.data
 
 
@@ -243,7 +243,7 @@ cdef void pack_narrow(const Matrix *matrix, const float *source, int64_t k_strid
 
 
 cdef void round_to_bfloat16(void *to, const float *values, int64_t count) noexcept nogil:
-    pair_ops.round(<uint16_t *>to, values, count)
+    bfloat16_ops.round(<uint16_t *>to, values, count)
 
 
 # Multiplying
@@ -448,8 +448,8 @@ cdef void run_panel(const Tiling *t, Panel *panel, const Matrix *part, Workspace
         k += length
         if k == part.depth and epilogue != NULL:
             panel.low, panel.high = epilogue.low, epilogue.high
-        if part.paired:
-            pair_ops.panel(panel)
+        if part.bfloat16:
+            bfloat16_ops.panel(panel)
         elif part.width == 1:
             ops.column(panel)
         else:

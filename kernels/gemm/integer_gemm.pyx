@@ -16,7 +16,7 @@ from ortpy._kernels.gemm.integer_weights cimport (
     EXCESS_WINDOW, POSITIONS, WORD, Format, Packer, IntegerWeights,
 )
 from ortpy._kernels.tensor.quantise cimport (
-    ByteSum, Levels, byte_sum, expect_one, flip_of, read_levels, shape_columns, share_of,
+    ByteSum, QuantRange, byte_sum, expect_one, flip_of, read_range, shape_columns, share_of,
 )
 from ortpy._kernels.conv.window cimport MAX_SPATIAL, Axis, Geometry, Window, shape_output
 
@@ -42,7 +42,7 @@ cdef extern from "micro/integer_gemm.h" nogil:
         void *y
         int64_t columns
         const Epilogue *epilogue
-        Levels levels
+        QuantRange bounds
         const uint8_t *residual
         ByteSum sum
     ctypedef struct IntegerBlock:
@@ -51,7 +51,7 @@ cdef extern from "micro/integer_gemm.h" nogil:
         int32_t *row_sums
         const char *panel
         int64_t panel_size, row, rows, column, columns
-    ctypedef struct Patches:
+    ctypedef struct Winograd:
         int64_t channels, line_stride, height, width, position_size
         uint8_t *inputs
         void *products
@@ -59,8 +59,8 @@ cdef extern from "micro/integer_gemm.h" nogil:
         int lanes, panel_width, tile_rows, value_size, signed_x, has_byte_dot
         Packer pack_with_excess
         void (*multiply)(const IntegerProduct *, const IntegerBlock *) noexcept nogil
-        void (*transform_patches)(const Patches *, const IntegerBlock *) noexcept nogil
-        void (*multiply_patches)(const IntegerProduct *, const Patches *,
+        void (*transform_tiles)(const Winograd *, const IntegerBlock *) noexcept nogil
+        void (*multiply_winograd)(const IntegerProduct *, const Winograd *,
                                  const IntegerBlock *) noexcept nogil
         void (*convert)(const uint8_t *, uint8_t *, int64_t, int, int) noexcept nogil
         void (*fill)(uint8_t *, int64_t, int, int) noexcept nogil
@@ -89,9 +89,9 @@ cdef enum:
     SLACK = 64  # bytes after a staged input, into which the last run may reach
     MOST_ROWS = 264  # in a block
     FEW_ROWS = 132
-    PATCH_OUTPUTS = 4  # along each axis
-    FEW_PATCHES = 18  # in a block
-    MOST_PATCHES = 30
+    TILE_OUTPUTS = 4  # along each axis
+    FEW_TILES = 18  # in a block
+    MOST_TILES = 30
     CACHED_WEIGHTS = 320 << 10  # bytes that stay in the second-level cache between blocks
     CACHED_ROWS = 512 << 10  # bytes of activations that stay there between panels
     TASK_STEPS = 6000  # vector multiply-adds that are worth handing to another thread
@@ -103,8 +103,8 @@ cdef enum:
 cdef struct Plan:
     IntegerProduct product
     Geometry geometry
-    bint by_patches  # then the geometry's outputs are patches
-    Patches patches
+    bint by_winograd  # then the geometry's outputs are Winograd tiles
+    Winograd winograd
     int64_t worker_scratch
     int64_t extents[MAX_SPATIAL]  # of the input with its padding
     int64_t strides[MAX_SPATIAL]  # in bytes
@@ -187,7 +187,7 @@ cdef void multiply(void *context, int64_t task, int worker) noexcept nogil:
     cdef const uint8_t *x[MOST_ROWS]
     cdef int32_t row_sums[MOST_ROWS]
     cdef IntegerBlock block
-    cdef Patches patches = p.patches
+    cdef Winograd winograd = p.winograd
     cdef int64_t panels = p.groups * p.group_panels, tiles = ceil_div(p.rows, ops.tile_rows)
     cdef int64_t begin = share_of(p.blocks * panels, task, p.tasks)
     cdef int64_t item, index, group, first
@@ -200,15 +200,16 @@ cdef void multiply(void *context, int64_t task, int worker) noexcept nogil:
             block.rows = min(share_of(tiles, index + 1, p.blocks) * ops.tile_rows, p.rows)
             block.rows -= block.row
             point_at_rows(p, block.row, block.rows, x)
-            if p.by_patches:
-                patches.inputs = p.patches.inputs + worker * p.worker_scratch
-                patches.products = patches.inputs + block.rows * POSITIONS * patches.position_size
-                ops.transform_patches(&patches, &block)
+            if p.by_winograd:
+                winograd.inputs = p.winograd.inputs + worker * p.worker_scratch
+                winograd.products = (winograd.inputs
+                                     + block.rows * POSITIONS * winograd.position_size)
+                ops.transform_tiles(&winograd, &block)
         block.column = group * p.group_columns + first
         block.columns = min(ops.panel_width, p.group_columns - first)
-        if p.by_patches:
+        if p.by_winograd:
             block.panel = p.panels + first * p.steps * WORD
-            ops.multiply_patches(&p.product, &patches, &block)
+            ops.multiply_winograd(&p.product, &winograd, &block)
             continue
         block.panel = p.panels + p.panel_starts[item % panels]
         block.panel_size = p.panel_starts[item % panels + 1] - p.panel_starts[item % panels]
@@ -224,8 +225,8 @@ cdef int64_t divide_work(Plan *p, int threads) noexcept nogil:
     cdef double steps = <double>max(p.rows, 8) * (p.steps + 8) * p.product.columns / ops.lanes
     cdef bint weights_stay = p.steps * WORD * p.product.columns <= CACHED_WEIGHTS
     cdef int64_t rows = FEW_ROWS
-    if p.by_patches:
-        rows = FEW_PATCHES if weights_stay else MOST_PATCHES * min(threads, 2)
+    if p.by_winograd:
+        rows = FEW_TILES if weights_stay else MOST_TILES * min(threads, 2)
     elif not weights_stay:
         rows = min(max(CACHED_ROWS // (p.geometry.channels * p.value_size), FEW_ROWS), MOST_ROWS)
     p.tasks = <int64_t>max(min(steps / TASK_STEPS, <double>threads), 1.0)
@@ -238,23 +239,23 @@ cdef int64_t divide_work(Plan *p, int threads) noexcept nogil:
     return ceil_div(tiles, p.blocks) * ops.tile_rows
 
 
-cdef bint suits_patches(const Geometry *g) noexcept nogil:
+cdef bint suits_winograd(const Geometry *g) noexcept nogil:
     """Whether there are enough of them to pay for their larger weights, and most are full."""
-    cdef int64_t count = (ceil_div(g.axes[0].output, PATCH_OUTPUTS)
-                          * ceil_div(g.axes[1].output, PATCH_OUTPUTS))
+    cdef int64_t count = (ceil_div(g.axes[0].output, TILE_OUTPUTS)
+                          * ceil_div(g.axes[1].output, TILE_OUTPUTS))
     cdef int64_t fewest, least_fill
     fewest, least_fill = (36, 13) if ops.has_byte_dot else (12, 9)
     return g.batch * count >= fewest and g.output_pixels // count >= least_fill
 
 
-cdef void step_by_patches(Plan *p) noexcept nogil:
+cdef void step_by_tiles(Plan *p) noexcept nogil:
     cdef Geometry *g = &p.geometry
     cdef int i
-    p.patches.channels, p.patches.position_size = g.channels, round_up(2 * g.channels, 64)
-    p.patches.height, p.patches.width = g.axes[0].output, g.axes[1].output
+    p.winograd.channels, p.winograd.position_size = g.channels, round_up(2 * g.channels, 64)
+    p.winograd.height, p.winograd.width = g.axes[0].output, g.axes[1].output
     for i in range(2):
-        g.axes[i].output = ceil_div(g.axes[i].output, PATCH_OUTPUTS)
-        g.axes[i].stride, g.axes[i].taps = PATCH_OUTPUTS, PATCH_OUTPUTS + 2
+        g.axes[i].output = ceil_div(g.axes[i].output, TILE_OUTPUTS)
+        g.axes[i].stride, g.axes[i].taps = TILE_OUTPUTS, TILE_OUTPUTS + 2
     g.output_pixels = g.axes[0].output * g.axes[1].output
 
 
@@ -262,7 +263,7 @@ cdef class IntegerGemm(Kernel):
     """Takes x, and optionally its zero point, a factor for the scales, and a residual.
 
     It gives the int32 sums; with `scales`, float32 sums * scales + bias; and with `output` that
-    quantised. `addition` holds the grids of the residual and of its sum with that output.
+    quantised. `addition` holds the parameters of the residual and of its sum with that output.
     """
     cdef IntegerWeights weights
     cdef Window window
@@ -285,7 +286,7 @@ cdef class IntegerGemm(Kernel):
         if output is not None:
             factors /= output.scale
             p.output, self.dtype = OUTPUT_BYTES, output.dtype
-            read_levels(output, &p.levels)
+            read_range(output, &p.bounds)
         if addition is not None:
             residual, result = addition
             p.sum = byte_sum(output, residual, result, True)
@@ -306,8 +307,9 @@ cdef class IntegerGemm(Kernel):
         cdef Tensor *scale = optional_input(call, X_SCALE)
         cdef int flip = flip_of(x.dtype, "the input")
         self.measure(x, y, &p.geometry)
-        p.by_patches = y.size and self.weights.patch_panels != NULL and suits_patches(&p.geometry)
-        cdef bint as_bytes = self.product.depthwise or p.by_patches
+        p.by_winograd = (y.size and self.weights.winograd_panels != NULL
+                         and suits_winograd(&p.geometry))
+        cdef bint as_bytes = self.product.depthwise or p.by_winograd
         cdef int wanted_flip = 0x80 if ops.signed_x and not as_bytes else 0
         p.product, p.flip = self.product, flip ^ wanted_flip
         p.value_size = 1 if as_bytes else ops.value_size
@@ -326,13 +328,14 @@ cdef class IntegerGemm(Kernel):
                 reuse(call, RESIDUAL, y)
         if not y.size:
             return 0
-        if p.by_patches:
-            step_by_patches(p)
+        if p.by_winograd:
+            step_by_tiles(p)
         self.lay_out(p)
         cdef int64_t rows = divide_work(p, call.threads)
         p.worker_scratch = 0
-        if p.by_patches:
-            p.worker_scratch = rows * POSITIONS * (p.patches.position_size + ops.panel_width * WORD)
+        if p.by_winograd:
+            p.worker_scratch = rows * POSITIONS * (p.winograd.position_size
+                                                   + ops.panel_width * WORD)
         call.scratch_size = checked_sum(
             p.staged_bytes, runs_size(&p.product) + call.threads * p.worker_scratch + SLACK
         )
@@ -369,16 +372,16 @@ cdef class IntegerGemm(Kernel):
         cdef int read_size = WORD * ops.lanes if p.product.weight_zeros else WORD
         if self.weights.has_excess:
             read_size = EXCESS_WINDOW
-        if p.padded or p.flip or p.value_size > 1 or p.run_length % read_size or p.by_patches:
+        if p.padded or p.flip or p.value_size > 1 or p.run_length % read_size or p.by_winograd:
             p.staged_bytes = checked_product(p.image_bytes, g.batch)
         p.rows, p.panels = g.batch * g.output_pixels, self.weights.panels
         p.groups, p.panel_starts = self.weights.groups, self.weights.panel_starts
         p.group_channels, p.group_columns = self.weights.group_channels, self.weights.group_columns
         p.group_panels = ceil_div(p.group_columns, ops.panel_width)
         p.steps = p.product.run_count * p.product.run_steps
-        if p.by_patches:
-            p.panels, p.steps = self.weights.patch_panels, POSITIONS * ceil_div(g.channels, 2)
-            p.patches.line_stride = p.strides[0]
+        if p.by_winograd:
+            p.panels, p.steps = self.weights.winograd_panels, POSITIONS * ceil_div(g.channels, 2)
+            p.winograd.line_stride = p.strides[0]
         return 0
 
     cdef void list_runs(self, Plan *p, int64_t *runs) noexcept nogil:
@@ -393,16 +396,16 @@ cdef class IntegerGemm(Kernel):
 
     cdef int run(self, Call *call) except -1 nogil:
         cdef Plan *p = <Plan *>call.plan
-        if not p.by_patches:
+        if not p.by_winograd:
             self.list_runs(p, <int64_t *>call.scratch)
         p.product.runs, p.product.y = <int64_t *>call.scratch, call.outputs[0].data
         p.product.epilogue = call.epilogue if self.dtype == FLOAT32 else NULL
         if self.residual_type:
             p.product.residual = <uint8_t *>call.inputs[RESIDUAL].data
         p.source = p.x = <uint8_t *>call.inputs[X].data
-        p.patches.inputs = <uint8_t *>call.scratch + runs_size(&p.product)
+        p.winograd.inputs = <uint8_t *>call.scratch + runs_size(&p.product)
         if p.staged_bytes:
-            p.x = p.patches.inputs + call.threads * p.worker_scratch
+            p.x = p.winograd.inputs + call.threads * p.worker_scratch
             stage(call, p)
         parallel_for(call, p.tasks, multiply, p)
         return 0

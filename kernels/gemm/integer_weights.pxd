@@ -11,7 +11,7 @@ cdef extern from "micro/integer_gemm.h":
 
 cdef enum:
     WORD = 4
-    POSITIONS = 36  # in a patch
+    POSITIONS = 36  # in a Winograd tile
 
 
 ctypedef int64_t (*Packer)(const int16_t *, int64_t, int64_t, int64_t, char *) noexcept nogil
@@ -30,7 +30,7 @@ cdef class IntegerWeights(Packed):
     cdef const int32_t *sums  # `padded_columns` of them, and then as many zero points
     cdef const char *panels
     cdef const int64_t *panel_starts  # in bytes from `panels`, and then where the last one ends
-    cdef const char *patch_panels  # or NULL
+    cdef const char *winograd_panels  # or NULL
     cdef int64_t columns, padded_columns, channels
     cdef int64_t groups, group_channels, group_columns
     cdef int64_t run_count, run_length, run_steps

@@ -8,16 +8,16 @@ import numpy as np
 
 from ortpy._kernels import errors
 
-# See native/micro/integer_winograd.h. Positions run down a patch's columns.
+# See native/micro/integer_winograd.h. Positions run down a Winograd tile's columns.
 TAP_TRANSFORM = np.array(
     [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 12]], np.float32
 )
-PATCH_TRANSFORM = np.einsum("ia,jb->jiab", TAP_TRANSFORM, TAP_TRANSFORM).reshape(POSITIONS, 9)
-PATCH_SUM_LIMIT = 1 << 25
-# Transformed weights are eight times as large, so fetching many takes longer than patches save.
-# Both are by `has_byte_dot`: the slower the direct product, the sooner patches pay.
-MOST_PATCH_FILTERS = {True: 144 * 144, False: 256 * 256}
-FEWEST_PATCH_CHANNELS = {True: 32, False: 16}
+WINOGRAD_TRANSFORM = np.einsum("ia,jb->jiab", TAP_TRANSFORM, TAP_TRANSFORM).reshape(POSITIONS, 9)
+WINOGRAD_SUM_LIMIT = 1 << 25
+# Transformed weights are eight times as large, so fetching many costs more than Winograd saves.
+# Both are by `has_byte_dot`: the slower the direct product, the sooner Winograd tiles pay.
+MOST_WINOGRAD_FILTERS = {True: 144 * 144, False: 256 * 256}
+FEWEST_WINOGRAD_CHANNELS = {True: 32, False: 16}
 
 
 cdef class Format:
@@ -63,11 +63,11 @@ cdef class IntegerWeights(Packed):
             panels = panels_with_excess(self, runs, zeros)
         else:
             panels = plain_panels(self, words_of(runs, format.value_size))
-        patch_words = None
+        winograd_words = None
         if self.joins_taps and is_unstrided and weights.shape[1:self.rank + 1] == (3, 3):
-            patch_words = transformed(format, runs.reshape(self.columns, 9, -1), zeros)
-        patch_panels = [] if patch_words is None else plain_panels(self, patch_words)
-        store(self, panels, patch_panels, sums, zeros)
+            winograd_words = transformed(format, runs.reshape(self.columns, 9, -1), zeros)
+        winograd_panels = [] if winograd_words is None else plain_panels(self, winograd_words)
+        store(self, panels, winograd_panels, sums, zeros)
 
     def layout(self):
         cdef const char *base = <const char *>self.storage.data
@@ -75,7 +75,7 @@ cdef class IntegerWeights(Packed):
             self.columns, self.padded_columns, self.channels, self.groups, self.group_channels,
             self.group_columns, self.run_count, self.run_length, self.run_steps, self.taps,
             self.rank, self.depthwise, self.joins_taps, self.has_zeros, self.has_excess,
-            self.panels - base, self.patch_panels - base if self.patch_panels != NULL else 0,
+            self.panels - base, self.winograd_panels - base if self.winograd_panels != NULL else 0,
         )
 
     def adopt(self, layout, Storage storage not None):
@@ -83,18 +83,18 @@ cdef class IntegerWeights(Packed):
             self.columns, self.padded_columns, self.channels, self.groups, self.group_channels,
             self.group_columns, self.run_count, self.run_length, self.run_steps, taps,
             self.rank, self.depthwise, self.joins_taps, self.has_zeros, self.has_excess,
-            panels_at, patches_at,
+            panels_at, winograd_at,
         ) = layout
         self.taps[:] = taps
-        point_into(self, storage, panels_at, patches_at)
+        point_into(self, storage, panels_at, winograd_at)
 
 
-cdef point_into(IntegerWeights w, Storage storage, int64_t panels_at, int64_t patches_at):
-    """Offsets are in bytes; `patches_at` is 0 if there are no patch panels."""
+cdef point_into(IntegerWeights w, Storage storage, int64_t panels_at, int64_t winograd_at):
+    """Offsets are in bytes; `winograd_at` is 0 if there are no Winograd tile panels."""
     w.storage, w.sums = storage, <int32_t *>storage.data
     w.panel_starts = <int64_t *>(w.sums + 2 * w.padded_columns)
     w.panels = <char *>storage.data + panels_at
-    w.patch_panels = <char *>storage.data + patches_at if patches_at else NULL
+    w.winograd_panels = <char *>storage.data + winograd_at if winograd_at else NULL
 
 
 cdef object words_of(runs, int value_size):
@@ -106,16 +106,16 @@ cdef object words_of(runs, int value_size):
 
 
 cdef object transformed(Format format, filters, zeros):
-    """The words for products by patches, or None unless those are both exact and faster."""
+    """The words for products by Winograd tiles, or None unless those are both exact and faster."""
     columns, _, channels = filters.shape
-    if not format.has_fast_pairs or columns * channels > MOST_PATCH_FILTERS[format.has_byte_dot]:
+    if not format.has_fast_pairs or columns * channels > MOST_WINOGRAD_FILTERS[format.has_byte_dot]:
         return None
-    if channels < FEWEST_PATCH_CHANNELS[format.has_byte_dot] or columns < 16:
+    if channels < FEWEST_WINOGRAD_CHANNELS[format.has_byte_dot] or columns < 16:
         return None
     centred = filters - zeros.astype(np.float32)[:, None, None]  # floats hold all of this exactly
     larger_side = (np.abs(centred).sum((1, 2)) + np.abs(centred.sum((1, 2)))) / 2
-    positions = PATCH_TRANSFORM @ centred
-    if 255 * int(larger_side.max()) >= PATCH_SUM_LIMIT or np.abs(positions).max() >= 1 << 15:
+    positions = WINOGRAD_TRANSFORM @ centred
+    if 255 * int(larger_side.max()) >= WINOGRAD_SUM_LIMIT or np.abs(positions).max() >= 1 << 15:
         return None
     return words_of(positions, 2)
 
@@ -157,18 +157,18 @@ cdef list panels_with_excess(IntegerWeights w, runs, zeros):
     return panels
 
 
-cdef store(IntegerWeights w, list panels, list patch_panels, sums, zeros):
+cdef store(IntegerWeights w, list panels, list winograd_panels, sums, zeros):
     """All in the order of use, since a kernel fetches whatever follows what it is reading."""
     cdef int64_t starts_at = 2 * w.padded_columns
     cdef int64_t at = starts_at + round_up(2 * (len(panels) + 1), 16)
-    cdef int64_t panels_at = at + sum([panel.size for panel in patch_panels])
+    cdef int64_t panels_at = at + sum([panel.size for panel in winograd_panels])
     starts = np.cumsum([0] + [panel.nbytes for panel in panels], dtype=np.int64)
     point_into(w, Storage(panels_at * WORD + starts[len(panels)]), panels_at * WORD,
-               at * WORD if patch_panels else 0)
+               at * WORD if winograd_panels else 0)
     memory = np.frombuffer(w.storage, np.int32)
     memory[:at] = 0
     memory[:w.columns], memory[w.padded_columns:][:w.columns] = sums, zeros
     memory[starts_at:][:2 * len(starts)] = starts.view(np.int32)
-    for panel in patch_panels + panels:
+    for panel in winograd_panels + panels:
         memory[at:at + panel.size].reshape(panel.shape)[...] = panel
         at += panel.size

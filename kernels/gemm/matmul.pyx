@@ -128,7 +128,7 @@ cdef void locate_pieces(const void *context, const float **table, int64_t row, i
         column += parts.piece
 
 
-cdef class PairUp(Kernel):
+cdef class ToBfloat16(Kernel):
     cdef int prepare(self, Call *call) except -1 nogil:
         cdef const Tensor *x = call.inputs[0]
         expect_type(x, FLOAT32, "x")
@@ -139,11 +139,11 @@ cdef class PairUp(Kernel):
         return set_shape(call.outputs[0], FLOAT32, shaped.rank, shaped.shape)
 
     cdef int run(self, Call *call) except -1 nogil:
-        parallel_ranges(call, call.outputs[0].size, 0.2, round_pairs, call)
+        parallel_ranges(call, call.outputs[0].size, 0.2, round_range, call)
         return 0
 
 
-cdef void round_pairs(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
+cdef void round_range(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
     cdef const Call *call = <Call *>context
     round_to_bfloat16(<float *>call.outputs[0].data + begin,
                       <float *>call.inputs[0].data + 2 * begin, 2 * (end - begin))

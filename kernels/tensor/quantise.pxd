@@ -5,18 +5,18 @@ from libc.stdint cimport int64_t
 from ortpy._kernels.runtime.core cimport Tensor
 
 
-cdef extern from "levels.h" nogil:
-    ctypedef struct Levels:
+cdef extern from "quant_range.h" nogil:
+    ctypedef struct QuantRange:
         int zero, low, high, flip
     ctypedef struct ByteSum:
         float first_weight, second_weight, offset
         int second_flip
-        Levels levels
+        QuantRange bounds
 
 
-# Both take objects with the fields of ortpy.ops.rare.integer.Grid. A sum's first operand is taken
+# Both take objects with the fields of QuantParams. A sum's first operand is taken
 # as an unsigned byte, or as its distance from the zero point if `centred`.
-cdef int read_levels(object grid, Levels *levels) except -1
+cdef int read_range(object params, QuantRange *bounds) except -1
 cdef ByteSum byte_sum(object first, object second, object result, bint centred) except *
 
 # 0x80 for int8 and 0 for uint8; raises for any other type.

@@ -59,19 +59,19 @@ cdef int shape_columns(Tensor *y, int dtype, const Tensor *x, int64_t columns) e
     return set_shape(y, dtype, x.rank, model.shape)
 
 
-cdef int read_levels(object grid, Levels *levels) except -1:
-    cdef int flip = flip_of(grid.dtype, "a quantised tensor"), zero = grid.zero
-    cdef int low = grid.low, high = grid.high
-    levels[0] = Levels(zero + flip, low + flip, high + flip, flip)
+cdef int read_range(object params, QuantRange *bounds) except -1:
+    cdef int flip = flip_of(params.dtype, "a quantised tensor"), zero = params.zero
+    cdef int low = params.low, high = params.high
+    bounds[0] = QuantRange(zero + flip, low + flip, high + flip, flip)
     return 0
 
 
 cdef ByteSum byte_sum(object first, object second, object result, bint centred) except *:
     cdef ByteSum total
-    cdef Levels one, other
-    read_levels(first, &one)
-    read_levels(second, &other)
-    read_levels(result, &total.levels)
+    cdef QuantRange one, other
+    read_range(first, &one)
+    read_range(second, &other)
+    read_range(result, &total.bounds)
     total.first_weight = first.scale / result.scale
     total.second_weight, total.second_flip = second.scale / result.scale, other.flip
     total.offset = -(other.zero * <double>total.second_weight
@@ -85,7 +85,7 @@ cdef struct Conversion:
     bint quantises
     int flip
     float *floats
-    uint8_t *levels
+    uint8_t *quantised
     const float *scales
     const uint8_t *zeros
     int64_t length, inner, block
@@ -110,15 +110,15 @@ cdef void convert(void *context, int64_t begin, int64_t end, int worker) noexcep
         zeros = c.zeros + index if c.zeros else NULL
         zero = (zeros[0] if zeros else 0) ^ c.flip
         if varies and c.quantises:
-            ops.quantise_each(c.floats + begin, c.levels + begin, n, c.scales + index, zeros,
+            ops.quantise_each(c.floats + begin, c.quantised + begin, n, c.scales + index, zeros,
                               c.flip)
         elif varies:
-            ops.dequantise_each(c.levels + begin, c.floats + begin, n, c.scales + index, zeros,
+            ops.dequantise_each(c.quantised + begin, c.floats + begin, n, c.scales + index, zeros,
                                 c.flip)
         elif c.quantises:
-            ops.quantise(c.floats + begin, c.levels + begin, n, c.scales[index], zero, c.flip)
+            ops.quantise(c.floats + begin, c.quantised + begin, n, c.scales[index], zero, c.flip)
         else:
-            ops.dequantise(c.levels + begin, c.floats + begin, n, c.scales[index], zero, c.flip)
+            ops.dequantise(c.quantised + begin, c.floats + begin, n, c.scales[index], zero, c.flip)
         begin += n
 
 
@@ -179,7 +179,7 @@ cdef class Convert(Kernel):
         cdef Tensor *y = call.outputs[0]
         cdef Tensor *zero = optional_input(call, 2)
         c.floats = <float *>(x.data if c.quantises else y.data)
-        c.levels = <uint8_t *>(y.data if c.quantises else x.data)
+        c.quantised = <uint8_t *>(y.data if c.quantises else x.data)
         c.scales = <float *>call.inputs[1].data
         c.zeros = <uint8_t *>zero.data if zero else NULL
         parallel_ranges(call, x.size, ELEMENT_COST, convert, c)
@@ -215,8 +215,8 @@ cdef class DynamicQuantize(Kernel):
             low = min(low, ranges[i * RANGE_SPACING])
             high = max(high, ranges[i * RANGE_SPACING + 1])
         cdef float scale = (high - low) / <float>255 if high > low else 1
-        cdef float level = rintf(-low / scale)
-        cdef uint8_t zero = <uint8_t>min(level, 255) if level > 0 else 0
+        cdef float quant = rintf(-low / scale)
+        cdef uint8_t zero = <uint8_t>min(quant, 255) if quant > 0 else 0
         cdef Conversion c = Conversion(
             True, 0, <float *>x.data, <uint8_t *>call.outputs[0].data, &scale, &zero, 1, x.size, 0
         )

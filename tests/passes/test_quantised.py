@@ -1,18 +1,18 @@
 """Quantised graphs run on integer kernels, and give what their plain steps give.
 
-Scales are powers of two, so that both ways are exact and must agree on every level.
+Scales are powers of two, so that both ways are exact and must agree on every quantised value.
 """
 
 import ml_dtypes
 import numpy as np
 import pytest
 from support import assert_same, build, f32, i64, load, rand, steps
-from support.quantised import BYTE_TYPES, levels
+from support.quantised import BYTE_TYPES, quantised
 
 from ortpy import errors
 
 PRODUCT = "ortpy.IntegerProduct"
-TABLE = "ortpy.MapLevels"
+TABLE = "ortpy.LookUpBytes"
 VIEWS = {"Transpose", "Reshape"}
 
 
@@ -34,8 +34,8 @@ def network(dtype, channels=70):
         "z": dtype(middle - 9),
         "t": f32(2**-3),
         "u": dtype(middle + 21),
-        "wq": levels(rng, np.int8, channels, channels, 3, 3),
-        "mq": levels(rng, np.int8, 10, channels),
+        "wq": quantised(rng, np.int8, channels, channels, 3, 3),
+        "mq": quantised(rng, np.int8, 10, channels),
         "ws": f32(2.0 ** rng.integers(-12, -10, channels)),
         "ms": f32(2.0 ** rng.integers(-11, -9, 10)),
         "bq": rng.integers(-999, 999, channels).astype(np.int32),
@@ -44,7 +44,7 @@ def network(dtype, channels=70):
         "six": f32(6),
         "grow": f32([1, 1, 2, 2]),
     }
-    feeds = {name: levels(rng, dtype, 2, channels, 7, 6) for name in ("a", "b")}
+    feeds = {name: quantised(rng, dtype, 2, channels, 7, 6) for name in ("a", "b")}
     return feeds, consts
 
 
@@ -149,7 +149,7 @@ DYNAMIC = """q, s, z = DynamicQuantizeLinear({x})  {y}i = {op}(q, w, z)  {y}f = 
 
 @pytest.mark.parametrize("rows", [1, 50])
 def test_native_dynamic_product(rows):
-    consts = {"w": levels(np.random.default_rng(0), np.int8, 40, 70), "ws": rand(70) / 99}
+    consts = {"w": quantised(np.random.default_rng(0), np.int8, 40, 70), "ws": rand(70) / 99}
     feeds = {"x": rand(2, rows, 40), "r": rand(2, rows, 70)}
     body = DYNAMIC.format(x="x", y="p", op="MatMulInteger") + "d = Add(p, r)  y = Tanh(d)"
     found = fused_steps(body, feeds, {**consts, "bias": rand(70)}, tol=1e-5)
@@ -157,7 +157,7 @@ def test_native_dynamic_product(rows):
 
 
 def test_dynamic_convolutions_stay_channels_last():
-    consts = {"w": levels(np.random.default_rng(0), np.uint8, 6, 6, 2, 2), "ws": f32(2**-9)}
+    consts = {"w": quantised(np.random.default_rng(0), np.uint8, 6, 6, 2, 2), "ws": f32(2**-9)}
     second = DYNAMIC.replace("q, s, z", "q2, s2, z2").replace("(q, w, z)", "(q2, w, z2)")
     body = DYNAMIC.format(x="x", y="p", op="ConvInteger")
     body += second.replace("(s,", "(s2,").format(x="p", y="y", op="ConvInteger")
@@ -167,14 +167,14 @@ def test_dynamic_convolutions_stay_channels_last():
 
 
 def test_factors_for_each_row_are_not_absorbed():
-    consts = {"w": levels(np.random.default_rng(0), np.int8, 4, 4), "ws": rand(4, 1) / 99}
+    consts = {"w": quantised(np.random.default_rng(0), np.int8, 4, 4), "ws": rand(4, 1) / 99}
     body = DYNAMIC.format(x="x", y="y", op="MatMulInteger")
     assert PRODUCT in fused_steps(body, {"x": rand(4, 4)}, {**consts, "bias": rand(4, 1)}, tol=1e-5)
 
 
 def test_a_product_of_two_activations_is_native():
     rng = np.random.default_rng(0)
-    feeds = {"a": levels(rng, np.uint8, 2, 5, 9), "b": levels(rng, np.uint8, 2, 9, 4)}
+    feeds = {"a": quantised(rng, np.uint8, 2, 5, 9), "b": quantised(rng, np.uint8, 2, 9, 4)}
     body = "i = MatMulInteger(a, b, z)  y = Cast <to = 1> (i)"
     assert "MatMul" in fused_steps(body, feeds, {"z": np.uint8(7)})
 
@@ -185,7 +185,7 @@ def test_a_product_of_two_activations_is_native():
 )
 def test_tables_are_gathered_before_they_are_dequantised(settings, shape):
     rng = np.random.default_rng(0)
-    consts = {"q": levels(rng, np.int8, 100, 64), "s": f32(rng.uniform(1, 2, shape))}
+    consts = {"q": quantised(rng, np.int8, 100, 64), "s": f32(rng.uniform(1, 2, shape))}
     body = f"table = DequantizeLinear {settings} (q, s)  y = Gather(table, i)"
     assert "DequantizeLinear" in fused_steps(body, {"i": i64([[3, -1, 99]] * 2)}, consts)
 
@@ -197,7 +197,7 @@ def test_blocked_weights_stay_packed(dtype, zeros):
     consts = {"q": rng.integers(-8, 8, (72, 20)).astype(dtype), "s": rand(3, 20) / 99}
     consts["z"] = rng.integers(-8, 8, (3, 20)).astype(dtype)
     body = f"w = DequantizeLinear <axis = 0, block_size = 32> (q, s{zeros})  y = MatMul(x, w)"
-    assert fused_steps(body, {"x": rand(3, 72)}, consts, tol=1e-4) == ["ortpy.BlockProduct"]
+    assert fused_steps(body, {"x": rand(3, 72)}, consts, tol=1e-4) == ["ortpy.NBitsProduct"]
 
 
 @pytest.mark.parametrize("first", [True, False])

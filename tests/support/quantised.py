@@ -8,8 +8,8 @@ BYTE_TYPES = (np.uint8, np.int8)
 SIGNS = list(itertools.product(BYTE_TYPES, repeat=2))
 
 
-def levels(rng, dtype, *shape):
-    """Random levels, a good share of them at the ends of the range."""
+def quantised(rng, dtype, *shape):
+    """Random quantised values, a good share of them at the ends of the range."""
     info = np.iinfo(dtype)
     return np.asarray(
         rng.integers(info.min - 40, info.max + 41, shape).clip(info.min, info.max), dtype

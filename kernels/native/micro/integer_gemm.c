@@ -22,8 +22,8 @@
 #define dot vi_dot_pairs
 #endif
 
-// Sums of patches start from zero and have a single run.
-enum { DENSE, DEPTHWISE, PATCHES, FORMS };
+// Sums of Winograd tiles start from zero and have a single run.
+enum { DENSE, DEPTHWISE, WINOGRAD, FORMS };
 
 typedef vi Strip[STRIP_VECTORS];
 
@@ -55,12 +55,12 @@ INLINE void accumulate(Tile *tile, Strip *results, const int stride, const int r
         x[r] = tile->x[r] + tile->shift;
         // Loading is free here, while copying a register may take a multiplier's slot.
         UNROLLED_FOR (int v = 0; v < vectors; v++)
-            sums[r][v] = form == PATCHES ? vi_set(0) : ((const volatile vi *)tile->start)[v];
+            sums[r][v] = form == WINOGRAD ? vi_set(0) : ((const volatile vi *)tile->start)[v];
     }
     const char *panel = tile->panel, *upcoming = tile->upcoming;
     const int64_t upcoming_step = tile->upcoming_step, *run = tile->runs;
     do {
-        int64_t k = form == PATCHES ? 0 : *run;
+        int64_t k = form == WINOGRAD ? 0 : *run;
         const int64_t end = k + 4 * tile->run_steps;
 #if HAS_EXCESS
         if (form == DENSE) {
@@ -91,7 +91,7 @@ INLINE void accumulate(Tile *tile, Strip *results, const int stride, const int r
                                                : vi_dot_pairs(sums[r][v], word, w[v]);
             }
         } while ((k += 4) != end);
-    } while (form != PATCHES && ++run != tile->runs + tile->run_count);
+    } while (form != WINOGRAD && ++run != tile->runs + tile->run_count);
 #if HAS_EXCESS
     if (form == DENSE) add_excess(sums, x, tile->runs, panel, rows, vectors);
 #endif
@@ -100,7 +100,7 @@ INLINE void accumulate(Tile *tile, Strip *results, const int stride, const int r
         UNROLLED_FOR (int v = 0; v < vectors; v++) results[r * stride][v] = vi_settled(sums[r][v]);
 }
 
-#define EACH_FORM(F, ...) F(DENSE, __VA_ARGS__) F(DEPTHWISE, __VA_ARGS__) F(PATCHES, __VA_ARGS__)
+#define EACH_FORM(F, ...) F(DENSE, __VA_ARGS__) F(DEPTHWISE, __VA_ARGS__) F(WINOGRAD, __VA_ARGS__)
 #define EACH_HEIGHT(F, vectors) \
     EACH_FORM(F, 1, vectors)    \
     EACH_FORM(F, 2, vectors)    \
@@ -111,9 +111,9 @@ INLINE void accumulate(Tile *tile, Strip *results, const int stride, const int r
 #else
 #define EACH_SHAPE(F) EACH_HEIGHT(F, 1) EACH_HEIGHT(F, 2)
 #endif
-#define DEFINE(form, rows, vectors)                                                   \
-    static void form##_##rows##x##vectors(Tile *tile, Strip *sums) {                  \
-        accumulate(tile, sums, form == PATCHES ? POSITIONS : 1, rows, vectors, form); \
+#define DEFINE(form, rows, vectors)                                                    \
+    static void form##_##rows##x##vectors(Tile *tile, Strip *sums) {                   \
+        accumulate(tile, sums, form == WINOGRAD ? POSITIONS : 1, rows, vectors, form); \
     }
 #define LIST(form, rows, vectors) [form][vectors - 1][rows - 1] = form##_##rows##x##vectors,
 EACH_SHAPE(DEFINE)
@@ -149,7 +149,7 @@ INLINE void load_columns(const IntegerProduct *p, const IntegerBlock *block, Col
     c->known = ANY_VALUES;
     if (block->columns < STRIP || vmask_any(vf_less(vf_set(0x1p30f), largest))) return;
     const int plain =
-        p->residual ? is_plain(p->sum.levels) && !p->sum.second_flip : is_plain(p->levels);
+        p->residual ? is_plain(p->sum.bounds) && !p->sum.second_flip : is_plain(p->bounds);
     c->known = plain ? PLAIN : BOUNDED;
 }
 
@@ -172,8 +172,8 @@ INLINE void write_floats(const IntegerProduct *p, const Columns *restrict c, Str
 
 INLINE void write_bytes(const IntegerProduct *restrict p, const Columns *restrict c, Strip *sums,
                         int64_t at, int rows, int64_t n, const int known, const int adds) {
-    const vf low = vf_set((float)(p->levels.low - p->levels.zero));
-    const vf high = vf_set((float)(p->levels.high - p->levels.zero));
+    const vf low = vf_set((float)(p->bounds.low - p->bounds.zero));
+    const vf high = vf_set((float)(p->bounds.high - p->bounds.zero));
     UNROLLED_FOR (int r = 0; r < TILE_ROWS; r++, at += p->columns) {
         if (r == rows) break;
         vf x[STRIP_VECTORS];
@@ -182,7 +182,7 @@ INLINE void write_bytes(const IntegerProduct *restrict p, const Columns *restric
             EACH_VECTOR x[v] = vf_round(vf_clamp(x[v], low, high));
             store_byte_sum((uint8_t *)p->y + at, x, p->residual + at, p->sum, n, known);
         } else {
-            store_levels((uint8_t *)p->y + at, x, p->levels, n, known);
+            store_quantised((uint8_t *)p->y + at, x, p->bounds, n, known);
         }
     }
 }
@@ -304,15 +304,15 @@ static void multiply(const IntegerProduct *p, const IntegerBlock *block) {
     }
 }
 
-static void transform_patches(const Patches *patches, const IntegerBlock *block) {
-    const Patches s = *patches;
+static void transform_tiles(const Winograd *winograd, const IntegerBlock *block) {
+    const Winograd s = *winograd;
     for (int64_t r = 0; r < block->rows; r++)
         for (int64_t c = 0; c < s.channels; c += 2 * LANES)
-            transform_patch(block->x[r] + c, s.line_stride, s.channels,
-                            s.inputs + r * POSITIONS * s.position_size + 2 * c, s.position_size);
+            transform_tile(block->x[r] + c, s.line_stride, s.channels,
+                           s.inputs + r * POSITIONS * s.position_size + 2 * c, s.position_size);
 }
 
-static void multiply_positions(const Patches *s, const IntegerBlock *block, Tiling tiling) {
+static void multiply_positions(const Winograd *s, const IntegerBlock *block, Tiling tiling) {
     const int64_t steps = (s->channels + 1) / 2;
     const uint8_t *x[TILE_ROWS];
     for (int r = 0; r < TILE_ROWS; r++) x[r] = s->inputs + r * POSITIONS * s->position_size;
@@ -324,31 +324,32 @@ static void multiply_positions(const Patches *s, const IntegerBlock *block, Tili
             const int rows = tiling.height + (t < tiling.taller);
             tile.shift = (done * POSITIONS + position) * s->position_size;
             Strip *sums = (Strip *)s->products + done * POSITIONS + position;
-            ACCUMULATE[PATCHES][tiling.vectors - 1][rows - 1](&tile, sums);
+            ACCUMULATE[WINOGRAD][tiling.vectors - 1][rows - 1](&tile, sums);
             done += rows;
         }
         tile.panel = next;
     }
 }
 
-static void multiply_patches(const IntegerProduct *p, const Patches *s, const IntegerBlock *block) {
+static void multiply_winograd(const IntegerProduct *p, const Winograd *s,
+                              const IntegerBlock *block) {
     const Tiling tiling = tiling_of(block);
-    const int64_t across = (s->width + PATCH_OUTPUTS - 1) / PATCH_OUTPUTS;
-    const int64_t down = (s->height + PATCH_OUTPUTS - 1) / PATCH_OUTPUTS;
-    Strip sums[PATCH_OUTPUTS * PATCH_OUTPUTS] = {{{0}}};
+    const int64_t across = (s->width + TILE_OUTPUTS - 1) / TILE_OUTPUTS;
+    const int64_t down = (s->height + TILE_OUTPUTS - 1) / TILE_OUTPUTS;
+    Strip sums[TILE_OUTPUTS * TILE_OUTPUTS] = {{{0}}};
     Columns columns;
     load_columns(p, block, &columns);
     multiply_positions(s, block, tiling);
     for (int64_t r = 0; r < block->rows; r++) {
-        const int64_t patch = block->row + r, image = patch / across / down;
-        const int64_t top = patch / across % down * PATCH_OUTPUTS;
-        const int64_t left = patch % across * PATCH_OUTPUTS;
-        const int pixels = s->width - left < PATCH_OUTPUTS ? (int)(s->width - left) : PATCH_OUTPUTS;
+        const int64_t index = block->row + r, image = index / across / down;
+        const int64_t top = index / across % down * TILE_OUTPUTS;
+        const int64_t left = index % across * TILE_OUTPUTS;
+        const int pixels = s->width - left < TILE_OUTPUTS ? (int)(s->width - left) : TILE_OUTPUTS;
         for (int v = 0; v < tiling.vectors; v++)
             recover_sums((Strip *)s->products + r * POSITIONS, v, columns.start[v], sums);
-        for (int i = 0; i < PATCH_OUTPUTS && top + i < s->height; i++) {
+        for (int i = 0; i < TILE_OUTPUTS && top + i < s->height; i++) {
             const int64_t row = (image * s->height + top + i) * s->width + left;
-            write_rows(p, &columns, sums + i * PATCH_OUTPUTS, row * p->columns + block->column,
+            write_rows(p, &columns, sums + i * TILE_OUTPUTS, row * p->columns + block->column,
                        pixels, block->columns);
             finish_epilogue(p, block, row, pixels);
         }
@@ -393,8 +394,8 @@ const IntegerGemmOps TARGETED(integer_gemm) = {
     .signed_x = BYTE_DOT_SIGNED,
     .has_byte_dot = HAS_BYTE_DOT,
     .multiply = multiply,
-    .transform_patches = transform_patches,
-    .multiply_patches = multiply_patches,
+    .transform_tiles = transform_tiles,
+    .multiply_winograd = multiply_winograd,
     .convert = convert,
     .fill = fill,
     .sum_rows = sum_rows,

@@ -7,7 +7,7 @@
 #pragma once
 #include "../epilogue.h"
 #include "../integer_targets.h"
-#include "../levels.h"
+#include "../quant_range.h"
 
 // A panel with an excess reads runs in pieces of EXCESS_WINDOW bytes. For each such piece of each
 // column, whole vectors of them, it takes at most EXCESS_ROOM bytes.
@@ -30,7 +30,7 @@ typedef struct {
     void *y;
     int64_t columns;
     const Epilogue *epilogue;  // of floats, or NULL
-    Levels levels;             // of bytes
+    QuantRange bounds;         // of bytes
     const uint8_t *residual;   // added to the bytes as `sum` says, unless NULL
     ByteSum sum;
 } IntegerProduct;
@@ -45,15 +45,16 @@ typedef struct {
     int64_t row, rows, column, columns;
 } IntegerBlock;
 
-// For a 3x3 convolution as 36 products. A block's rows are then patches of 6x6 unsigned pixels,
-// each giving 4x4 outputs, and a panel has the pairs of int16 for one position after another.
+// For a 3x3 convolution as 36 products. A block's rows are then Winograd tiles of 6x6 unsigned
+// pixels, each giving 4x4 outputs, and a panel has the pairs of int16 for one position after
+// another.
 typedef struct {
     int64_t channels, line_stride;  // of the input
     int64_t height, width;          // of the output
-    int64_t position_size;          // in bytes: a patch's transformed channels, in whole vectors
-    uint8_t *inputs;                // room for 36 of those for each patch of a block,
-    void *products;                 // and for 36 int32 for each patch and column of a panel
-} Patches;
+    int64_t position_size;  // in bytes: a Winograd tile's transformed channels, in whole vectors
+    uint8_t *inputs;        // room for 36 of those for each Winograd tile of a block,
+    void *products;         // and for 36 int32 for each Winograd tile and column of a panel
+} Winograd;
 
 typedef struct {
     int lanes, panel_width, tile_rows;
@@ -61,8 +62,8 @@ typedef struct {
     int signed_x;    // whether activations must be int8 rather than unsigned
     int has_byte_dot;
     void (*multiply)(const IntegerProduct *, const IntegerBlock *);
-    void (*transform_patches)(const Patches *, const IntegerBlock *);
-    void (*multiply_patches)(const IntegerProduct *, const Patches *, const IntegerBlock *);
+    void (*transform_tiles)(const Winograd *, const IntegerBlock *);
+    void (*multiply_winograd)(const IntegerProduct *, const Winograd *, const IntegerBlock *);
     // Each byte xor `flip`, written with `size` bytes.
     void (*convert)(const uint8_t *x, uint8_t *y, int64_t n, int flip, int size);
     void (*fill)(uint8_t *y, int64_t n, int value, int size);

@@ -40,7 +40,7 @@ static void widen_range(const float *x, int64_t n, float range[2]) {
     }
 }
 
-// Division is slow, and multiplying by the inverse rounds to the same level unless near a tie.
+// Division is slow, and multiplying by the inverse rounds to the same integer unless near a tie.
 INLINE void divide_for_rounding(vf *strip, float scale, float inverse) {
     const float integers_only = 0x1.8p23f;
     vf product[STRIP_VECTORS], furthest = vf_zero();
@@ -54,26 +54,26 @@ INLINE void divide_for_rounding(vf *strip, float scale, float inverse) {
 }
 
 static void quantise(const float *x, uint8_t *y, int64_t n, float scale, int zero, int flip) {
-    const Levels levels = {zero, 0, 255, flip};
+    const QuantRange bounds = {zero, 0, 255, flip};
     const float inverse = 1 / scale;
     vf strip[STRIP_VECTORS];
     if (isnormal(inverse))
         EACH_STRIP(load_strip(strip, x + i, left); divide_for_rounding(strip, scale, inverse);
-                   store_levels(y + i, strip, levels, left, ANY_VALUES));
+                   store_quantised(y + i, strip, bounds, left, ANY_VALUES));
     else
         EACH_STRIP(load_strip(strip, x + i, left); EACH_VECTOR strip[v] /= scale;
-                   store_levels(y + i, strip, levels, left, ANY_VALUES));
+                   store_quantised(y + i, strip, bounds, left, ANY_VALUES));
 }
 
 static void dequantise(const uint8_t *x, float *y, int64_t n, float scale, int zero, int flip) {
     vf strip[STRIP_VECTORS];
-    EACH_STRIP(load_levels(strip, x + i, flip, left);
+    EACH_STRIP(load_quantised(strip, x + i, flip, left);
                EACH_VECTOR strip[v] = (strip[v] - (float)zero) * scale;
                store_strip(y + i, strip, left));
 }
 
 INLINE void load_zeros(vf *strip, const uint8_t *zeros, int64_t i, int flip, int64_t left) {
-    if (zeros) load_levels(strip, zeros + i, flip, left);
+    if (zeros) load_quantised(strip, zeros + i, flip, left);
     else EACH_VECTOR strip[v] = vf_set((float)flip);
 }
 
@@ -83,13 +83,13 @@ static void quantise_each(const float *x, uint8_t *y, int64_t n, const float *sc
     EACH_STRIP(load_strip(strip, x + i, left); load_strip(scale, scales + i, left);
                load_zeros(zero, zeros, i, flip, left);
                EACH_VECTOR strip[v] = vf_round(strip[v] / scale[v]) + zero[v];
-               store_levels(y + i, strip, (Levels){0, 0, 255, flip}, left, ANY_VALUES));
+               store_quantised(y + i, strip, (QuantRange){0, 0, 255, flip}, left, ANY_VALUES));
 }
 
 static void dequantise_each(const uint8_t *x, float *y, int64_t n, const float *scales,
                             const uint8_t *zeros, int flip) {
     vf strip[STRIP_VECTORS], scale[STRIP_VECTORS], zero[STRIP_VECTORS];
-    EACH_STRIP(load_levels(strip, x + i, flip, left); load_strip(scale, scales + i, left);
+    EACH_STRIP(load_quantised(strip, x + i, flip, left); load_strip(scale, scales + i, left);
                load_zeros(zero, zeros, i, flip, left);
                EACH_VECTOR strip[v] = (strip[v] - zero[v]) * scale[v];
                store_strip(y + i, strip, left));
@@ -99,7 +99,7 @@ static void add(const uint8_t *first, int first_flip, const uint8_t *second, uin
                 const ByteSum *shared) {
     const ByteSum sum = *shared;
     vf strip[STRIP_VECTORS];
-    EACH_STRIP(load_levels(strip, first + i, first_flip, left);
+    EACH_STRIP(load_quantised(strip, first + i, first_flip, left);
                store_byte_sum(y + i, strip, second + i, sum, left, ANY_VALUES));
 }
 

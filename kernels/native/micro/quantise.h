@@ -1,6 +1,6 @@
 // Elementwise work on 8-bit tensors. `flip` is 0x80 for int8 and 0 for uint8.
 #pragma once
-#include "../levels.h"
+#include "../quant_range.h"
 #include "../targets.h"
 
 typedef struct {

@@ -7,12 +7,12 @@
 //   vi_store_bytes(p, x)      LANES values that fit into int8; not in portable C
 //   vf_to_int(x)              to nearest, ties to even
 //   vi_settled(sum)           the same, but the compiler keeps what comes before and after apart
-//   store_bounded_levels(p, x, levels, n, plain)
+//   store_bounded(p, x, bounds, n, plain)
 //                             rounds STRIP_VECTORS vectors of values below 2^31, adds the zero
 //                             point, saturates, and stores the first n bytes. NaN gives the lowest.
 #pragma once
 #include "../epilogue.h"
-#include "../levels.h"
+#include "../quant_range.h"
 #include "vec.h"
 
 #define STRIP_VECTORS (REGISTERS / 8)
@@ -29,12 +29,12 @@ INLINE vi vi_load(const void *p) {
 
 INLINE void vi_store(void *p, vi v) { memcpy(p, &v, sizeof v); }
 
-// What is known of values that are to become levels: nothing; that they are below 2^31; or that
-// too, and that the levels are all of uint8 with a zero point of 0.
+// What is known of values that are to be quantised: nothing; that they are below 2^31; or that
+// too, and that the quantised values are all of uint8 with a zero point of 0.
 enum { ANY_VALUES, BOUNDED, PLAIN };
 
-INLINE int is_plain(Levels levels) {
-    return !levels.zero && !levels.low && levels.high == 255 && !levels.flip;
+INLINE int is_plain(QuantRange bounds) {
+    return !bounds.zero && !bounds.low && bounds.high == 255 && !bounds.flip;
 }
 
 // Four bytes, in every lane.
@@ -95,7 +95,7 @@ INLINE vi vi_dot_pairs(vi sum, vi a, vi b) {
 INLINE vi vf_to_int(vf x) { return (vi)X86(cvtps_epi32)(x); }
 
 // Two vectors as int16 with the zero point added, interleaved in groups of four.
-INLINE vbits level_pairs(const vf *x, int zero, int plain) {
+INLINE vbits to_int16(const vf *x, int zero, int plain) {
     vbits pairs = X86(packs_epi32)((vbits)vf_to_int(x[0]), (vbits)vf_to_int(x[1]));
     return plain ? pairs : X86(adds_epi16)(pairs, X86(set1_epi16)((short)zero));
 }
@@ -113,15 +113,15 @@ INLINE vh vh_load_bytes(const uint8_t *p) {
     return (vh)_mm512_cvtepu8_epi16(_mm256_loadu_si256((const __m256i *)p));
 }
 
-INLINE void store_bounded_levels(uint8_t *p, const vf *x, Levels levels, int64_t n, int plain) {
+INLINE void store_bounded(uint8_t *p, const vf *x, QuantRange bounds, int64_t n, int plain) {
     const vi order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
-    vbits bytes = _mm512_packus_epi16(level_pairs(x, levels.zero, plain),
-                                      level_pairs(x + 2, levels.zero, plain));
+    vbits bytes =
+        _mm512_packus_epi16(to_int16(x, bounds.zero, plain), to_int16(x + 2, bounds.zero, plain));
     bytes = _mm512_permutexvar_epi32((vbits)order, bytes);
     if (!plain) {
-        bytes = _mm512_max_epu8(bytes, _mm512_set1_epi8((char)levels.low));
-        bytes = _mm512_min_epu8(bytes, _mm512_set1_epi8((char)levels.high));
-        bytes ^= _mm512_set1_epi8((char)levels.flip);
+        bytes = _mm512_max_epu8(bytes, _mm512_set1_epi8((char)bounds.low));
+        bytes = _mm512_min_epu8(bytes, _mm512_set1_epi8((char)bounds.high));
+        bytes ^= _mm512_set1_epi8((char)bounds.flip);
     }
     if (n >= STRIP) _mm512_storeu_si512(p, bytes);
     else _mm512_mask_storeu_epi8(p, (1ull << n) - 1, bytes);
@@ -141,15 +141,15 @@ INLINE vh vh_load_bytes(const uint8_t *p) {
     return (vh)_mm256_cvtepu8_epi16(_mm_loadu_si128((const __m128i *)p));
 }
 
-INLINE void store_bounded_levels(uint8_t *p, const vf *x, Levels levels, int64_t n, int plain) {
-    vbits pairs = level_pairs(x, levels.zero, plain);
+INLINE void store_bounded(uint8_t *p, const vf *x, QuantRange bounds, int64_t n, int plain) {
+    vbits pairs = to_int16(x, bounds.zero, plain);
     __m128i bytes =
         _mm_packus_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1));
     bytes = _mm_shuffle_epi32(bytes, 0xD8);
     if (!plain) {
-        bytes = _mm_max_epu8(bytes, _mm_set1_epi8((char)levels.low));
-        bytes = _mm_min_epu8(bytes, _mm_set1_epi8((char)levels.high));
-        bytes ^= _mm_set1_epi8((char)levels.flip);
+        bytes = _mm_max_epu8(bytes, _mm_set1_epi8((char)bounds.low));
+        bytes = _mm_min_epu8(bytes, _mm_set1_epi8((char)bounds.high));
+        bytes ^= _mm_set1_epi8((char)bounds.flip);
     }
     if (n >= STRIP) _mm_storeu_si128((__m128i *)p, bytes);
     else memcpy(p, &bytes, (size_t)n);
@@ -188,17 +188,17 @@ INLINE void vi_store_bytes(int8_t *p, vi x) {
 
 INLINE vh vh_load_bytes(const uint8_t *p) { return (vh)vmovl_u8(vld1_u8(p)); }
 
-INLINE void store_bounded_levels(uint8_t *p, const vf *x, Levels levels, int64_t n, int plain) {
+INLINE void store_bounded(uint8_t *p, const vf *x, QuantRange bounds, int64_t n, int plain) {
     (void)plain;
-    float32x4_t low = vdupq_n_f32((float)(levels.low - levels.zero));
+    float32x4_t low = vdupq_n_f32((float)(bounds.low - bounds.zero));
     int16x4_t narrow[4];
     UNROLLED_FOR (int v = 0; v < 4; v++)
         narrow[v] = vqmovn_s32(vcvtnq_s32_f32(vmaxnmq_f32((float32x4_t)x[v], low)));
-    int16x8_t zero = vdupq_n_s16((int16_t)levels.zero);
+    int16x8_t zero = vdupq_n_s16((int16_t)bounds.zero);
     int16x8_t first = vqaddq_s16(vcombine_s16(narrow[0], narrow[1]), zero);
     int16x8_t second = vqaddq_s16(vcombine_s16(narrow[2], narrow[3]), zero);
     uint8x16_t bytes = vcombine_u8(vqmovun_s16(first), vqmovun_s16(second));
-    bytes = veorq_u8(vminq_u8(bytes, vdupq_n_u8(levels.high)), vdupq_n_u8(levels.flip));
+    bytes = veorq_u8(vminq_u8(bytes, vdupq_n_u8(bounds.high)), vdupq_n_u8(bounds.flip));
     if (n >= STRIP) vst1q_u8(p, bytes);
     else memcpy(p, &bytes, (size_t)n);
 }
@@ -219,15 +219,15 @@ INLINE vh vh_load_bytes(const uint8_t *p) {
     return (vh){p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7]};
 }
 
-INLINE void store_bounded_levels(uint8_t *p, const vf *x, Levels levels, int64_t n, int plain) {
+INLINE void store_bounded(uint8_t *p, const vf *x, QuantRange bounds, int64_t n, int plain) {
     (void)plain;
-    vf low = vf_set((float)(levels.low - levels.zero));
-    vf high = vf_set((float)(levels.high - levels.zero));
+    vf low = vf_set((float)(bounds.low - bounds.zero));
+    vf high = vf_set((float)(bounds.high - bounds.zero));
     UNROLLED_FOR (int v = 0; v < STRIP_VECTORS; v++) {
-        vi level = vf_to_int(vf_at_most(vf_select(vf_less(low, x[v]), x[v], low), high));
-        level = (level + levels.zero) ^ levels.flip;
+        vi quant = vf_to_int(vf_at_most(vf_select(vf_less(low, x[v]), x[v], low), high));
+        quant = (quant + bounds.zero) ^ bounds.flip;
         UNROLLED_FOR (int i = 0; i < LANES; i++)
-            if (v * LANES + i < n) p[v * LANES + i] = (uint8_t)level[i];
+            if (v * LANES + i < n) p[v * LANES + i] = (uint8_t)quant[i];
     }
 }
 
@@ -250,14 +250,14 @@ INLINE int32_t vi_sum(vi x) {
 #endif
 }
 
-INLINE void store_levels(uint8_t *p, vf *x, Levels levels, int64_t n, const int known) {
+INLINE void store_quantised(uint8_t *p, vf *x, QuantRange bounds, int64_t n, const int known) {
     if (known == ANY_VALUES)
         UNROLLED_FOR (int v = 0; v < STRIP_VECTORS; v++) x[v] = vf_at_most(x[v], vf_set(256));
-    store_bounded_levels(p, x, levels, n, known == PLAIN);
+    store_bounded(p, x, bounds, n, known == PLAIN);
 }
 
 // The first n of a strip of bytes, each xor `flip`, as floats.
-INLINE void load_levels(vf *x, const uint8_t *p, int flip, int64_t n) {
+INLINE void load_quantised(vf *x, const uint8_t *p, int flip, int64_t n) {
     uint8_t tail[STRIP];
     if (n < STRIP) p = memcpy(memset(tail, 0, STRIP), p, (size_t)n);
     UNROLLED_FOR (int v = 0; v < STRIP_VECTORS; v++)
@@ -267,12 +267,12 @@ INLINE void load_levels(vf *x, const uint8_t *p, int flip, int64_t n) {
 INLINE void store_byte_sum(uint8_t *p, const vf *first, const uint8_t *second, ByteSum sum,
                            int64_t n, const int known) {
     vf x[STRIP_VECTORS];
-    load_levels(x, second, known == PLAIN ? 0 : sum.second_flip, n);
+    load_quantised(x, second, known == PLAIN ? 0 : sum.second_flip, n);
     UNROLLED_FOR (int v = 0; v < STRIP_VECTORS; v++) {
         x[v] = vf_fma(x[v], vf_set(sum.second_weight), vf_set(sum.offset));
         x[v] = vf_fma(first[v], vf_set(sum.first_weight), x[v]);
     }
-    store_levels(p, x, sum.levels, n, known);
+    store_quantised(p, x, sum.bounds, n, known);
 }
 
 // Stores up to `left` floats at y[at], after the stages of an epilogue that fit into registers.

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support import build, check, f32, load, steps
-from support.quantised import SIGNS, attributes, centred, convolve, levels, quantise
+from support.quantised import SIGNS, attributes, centred, convolve, quantise, quantised
 
 from ortpy import errors
 
@@ -23,10 +23,10 @@ def random_convolution(rng, x_type, w_type):
         "pads": (rng.integers(0, 3, 2 * rank) * rng.integers(2)).tolist(),
     }
     sizes = (taps - 1) * settings["dilations"] + rng.integers(1, [300, 14, 5][rank - 1], rank)
-    x = levels(rng, x_type, rng.choice([0, 1, 1, 1, 2, 2]), group * channels, *sizes)
-    w = levels(rng, w_type, group * filters, channels, *taps)
-    w_zero = levels(rng, w_type, len(w)) if rng.integers(2) else np.zeros(len(w), w_type)
-    x_zero = levels(rng, x_type)
+    x = quantised(rng, x_type, rng.choice([0, 1, 1, 1, 2, 2]), group * channels, *sizes)
+    w = quantised(rng, w_type, group * filters, channels, *taps)
+    w_zero = quantised(rng, w_type, len(w)) if rng.integers(2) else np.zeros(len(w), w_type)
+    x_zero = quantised(rng, x_type)
     sums = convolve(centred(x, x_zero), centred(w.T, w_zero).T, **settings)
     return x, {"w": w, "xz": x_zero, "wz": w_zero}, attributes(settings), sums
 
@@ -37,8 +37,8 @@ def test_exact_matrix_product(seed, a_type, b_type):
     rng = np.random.default_rng(seed)
     depth, columns = rng.choice([1, 7, 64, 130, 900]), rng.choice([1, 15, 48, 64, 200])
     rows = [(), (0,), (1,), (5,), (2, 7), (49,), (3, 100), (13,)][seed]
-    a, b = levels(rng, a_type, *rows, depth), levels(rng, b_type, depth, columns)
-    a_zero, b_zero = levels(rng, a_type), levels(rng, b_type, *[columns][: seed % 2])
+    a, b = quantised(rng, a_type, *rows, depth), quantised(rng, b_type, depth, columns)
+    a_zero, b_zero = quantised(rng, a_type), quantised(rng, b_type, *[columns][: seed % 2])
     want = (centred(a, a_zero) @ centred(b, b_zero)).astype(np.int32)
     session = check(
         "y = MatMulInteger(a, b, az, bz)", {"a": a}, want, {"b": b, "az": a_zero, "bz": b_zero}
@@ -79,7 +79,7 @@ def test_exact_requantised_convolution(seed, x_type, w_type):
     filters = len(consts["w"])
     scales, bias = f32(2.0 ** rng.integers(-9, -5, filters)), rng.integers(-9999, 9999, filters)
     consts |= {"xs": f32(0.5), "ws": scales, "b": bias.astype(np.int32), "ys": f32(2)}
-    consts["yz"] = levels(rng, x_type)
+    consts["yz"] = quantised(rng, x_type)
     real = np.moveaxis((np.moveaxis(sums, 1, -1) + bias) * scales * 0.5, -1, 1)
     body = f"y = QLinearConv {settings} (x, xs, xz, w, ws, wz, ys, yz, b)"
     session = load(build(body, {"x": x}, consts=consts, dynamic=True))
@@ -92,17 +92,17 @@ def test_exact_requantised_convolution(seed, x_type, w_type):
     ("shape", "filters", "pads"),
     [((1, 32, 26, 26), 17, 0), ((2, 45, 15, 23), 70, 1), ((1, 128, 22, 30), 66, 2)],
 )
-def test_exact_convolution_by_patches(shape, filters, pads, x_type, w_type):
+def test_exact_winograd_convolution(shape, filters, pads, x_type, w_type):
     rng = np.random.default_rng(filters)
-    x, w = levels(rng, x_type, *shape), levels(rng, w_type, filters, shape[1], 3, 3)
-    x_zero, w_zero = levels(rng, x_type), w_type(np.iinfo(w_type).max - 120)
+    x, w = quantised(rng, x_type, *shape), quantised(rng, w_type, filters, shape[1], 3, 3)
+    x_zero, w_zero = quantised(rng, x_type), w_type(np.iinfo(w_type).max - 120)
     sums = convolve(centred(x, x_zero), centred(w, w_zero), pads=[pads] * 4)
     body = f"y = ConvInteger <pads = {[pads] * 4}> (x, w, xz, wz)"
     check(body, {"x": x}, sums.astype(np.int32), {"w": w, "xz": x_zero, "wz": w_zero})
 
 
 @pytest.mark.parametrize(("channels", "zero"), [(114, 0), (115, 0), (32, 127)])
-def test_exact_at_the_limits_of_patches(channels, zero):
+def test_exact_at_the_limits_of_winograd(channels, zero):
     x, w = np.full((1, channels, 26, 26), 255, np.uint8), np.full((16, channels, 3, 3), -128, "i1")
     want = np.full((1, 16, 24, 24), 255 * (-128 - zero) * 9 * channels, np.int32)
     check('y = ConvInteger(x, w, "", wz)', {"x": x}, want, {"w": w, "wz": np.int8(zero)})
@@ -123,8 +123,8 @@ def test_exact_at_the_extremes():
 
 def test_operands_that_are_not_constant():
     rng = np.random.default_rng(0)
-    feeds = {"a": levels(rng, np.uint8, 2, 5, 600), "b": levels(rng, np.int8, 2, 600, 4)}
-    feeds |= {"az": levels(rng, np.uint8, 5), "bz": levels(rng, np.int8, 4)}
+    feeds = {"a": quantised(rng, np.uint8, 2, 5, 600), "b": quantised(rng, np.int8, 2, 600, 4)}
+    feeds |= {"az": quantised(rng, np.uint8, 5), "bz": quantised(rng, np.int8, 4)}
     want = centred(feeds["a"], feeds["az"][:, None]) @ centred(feeds["b"], feeds["bz"])
     check("y = MatMulInteger(a, b, az, bz)", feeds, want.astype(np.int32))
     x, consts, settings, sums = random_convolution(rng, np.uint8, np.int8)

@@ -12,41 +12,41 @@ def pack(fields, bits):
     return np.packbits(stream.reshape(*fields.shape[:-1], -1), -1, "little")
 
 
-def random_layer(rng, depth, columns, bits, block, zeros="", scale_type=np.float32, level=0):
+def random_layer(rng, depth, columns, bits, block, zeros="", scale_type=np.float32, quant=0):
     """A MatMulNBits node with a bias, its constants, and the matrix that they stand for."""
     blocks = -(-depth // block)
-    levels = rng.integers(0, 1 << bits, (columns, blocks, block))
+    quantised = rng.integers(0, 1 << bits, (columns, blocks, block))
     scales = f32((rng.uniform(-1, 1, (columns, blocks)) / 2**bits).astype(scale_type))
     zero = (
         rng.integers(0, 1 << bits, scales.shape) if zeros else np.full(scales.shape, 2**bits // 2)
     )
-    consts = {"b": pack(levels, bits), "s": scales, "c": rand(columns)}
+    consts = {"b": pack(quantised, bits), "s": scales, "c": rand(columns)}
     if zeros == "float":
         consts["z"] = zero = f32(zero + rng.uniform(0, 1, zero.shape))
     elif zeros:
         consts["z"] = pack(zero, bits)
-    matrix = ((levels - zero[..., None]) * scales[..., None]).reshape(columns, -1)[:, :depth].T
+    matrix = ((quantised - zero[..., None]) * scales[..., None]).reshape(columns, -1)[:, :depth].T
     settings = {
         "K": depth,
         "N": columns,
         "bits": bits,
         "block_size": block,
-        "accuracy_level": level,
+        "accuracy_level": quant,
     }
     inputs = 'x, b, s, z, "", c' if zeros else 'x, b, s, "", "", c'
     node = f"com.microsoft.MatMulNBits {attributes(settings)} ({inputs})"
     return node, consts, matrix
 
 
-@pytest.mark.parametrize("level", [0, 4])
+@pytest.mark.parametrize("quant", [0, 4])
 @pytest.mark.parametrize("seed", range(30))
-def test_native_products(seed, level):
+def test_native_products(seed, quant):
     rng = np.random.default_rng(seed)
     depth, columns = int(rng.choice([16, 40, 77, 256, 576])), int(rng.choice([1, 9, 32, 65, 200]))
     bits, block = int(rng.choice([2, 3, 4, 4, 4, 8, 8])), int(rng.choice([16, 32, 32, 128, 256]))
     scale_type = [np.float32, np.float16, ml_dtypes.bfloat16][rng.integers(3)]
     zeros = rng.choice(["", "packed", "float"])
-    node, consts, matrix = random_layer(rng, depth, columns, bits, block, zeros, scale_type, level)
+    node, consts, matrix = random_layer(rng, depth, columns, bits, block, zeros, scale_type, quant)
     rows = [(), (0,), (1, 2), (3,), (4,), (5,), (6,), (11,), (2, 20), (130,)][seed % 10]
     # Whole numbers with 127 in every block of 16 lose nothing by being quantised.
     x = f32(rng.integers(-127, 128, (*rows, depth)))
@@ -55,11 +55,11 @@ def test_native_products(seed, level):
     residual = rand(*rows, columns)
     want = f32(np.maximum(x @ matrix + consts["c"] + residual, 0))
     body = f"p = {node}  t = Add(p, r)  y = Relu(t)"
-    assert "ortpy.BlockProduct" in steps(check(body, {"x": x, "r": residual}, want, consts))
+    assert "ortpy.NBitsProduct" in steps(check(body, {"x": x, "r": residual}, want, consts))
 
 
 def test_native_products_keep_nan_and_zero():
-    node, consts, _ = random_layer(np.random.default_rng(0), 64, 8, 4, 32, level=4)
+    node, consts, _ = random_layer(np.random.default_rng(0), 64, 8, 4, 32, quant=4)
     x = np.zeros((3, 64), np.float32)
     x[1, 40], x[2] = np.nan, 1e-42
     check(f"y = {node}", {"x": x}, f32([[0], [np.nan], [0]]) + consts["c"], consts)
@@ -87,10 +87,10 @@ def test_float16_product():
 
 
 def test_products_of_one_input_share_its_quantisation():
-    node, consts, matrix = random_layer(np.random.default_rng(0), 64, 8, 4, 32, level=4)
+    node, consts, matrix = random_layer(np.random.default_rng(0), 64, 8, 4, 32, quant=4)
     body, x = f"y = {node}  w = {node.replace('c)', 'd)')}", rand(2, 64)
     session = load(build(body, {"x": x}, "yw", {**consts, "d": rand(8, seed=1)}))
-    assert steps(session).count("ortpy.QuantiseBlocks") <= 1
+    assert steps(session).count("ortpy.QuantiseForNBits") <= 1
     assert_same(session.run(None, {"x": x})[0], f32(x @ matrix + consts["c"]), 0.03)
 
 
@@ -101,9 +101,9 @@ def test_constants_of_the_wrong_size_are_refused(name):
         load(build(f"y = {node}", {"x": rand(2, 64)}, consts={**consts, name: consts[name][1:]}))
 
 
-@pytest.mark.parametrize("level", [0, 4])
-def test_input_of_the_wrong_depth(level):
-    node, consts, _ = random_layer(np.random.default_rng(0), 64, 8, 4, 32, level=level)
+@pytest.mark.parametrize("quant", [0, 4])
+def test_input_of_the_wrong_depth(quant):
+    node, consts, _ = random_layer(np.random.default_rng(0), 64, 8, 4, 32, quant=quant)
     session = load(build(f"y = {node}", {"x": rand(2, 64)}, consts=consts, dynamic=True))
     with pytest.raises(errors.InvalidArgument, match="K is 64"):
         session.run(None, {"x": rand(2, 60)})

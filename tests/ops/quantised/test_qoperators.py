@@ -1,15 +1,15 @@
-"""Operators that carry their scales, against onnxruntime. Levels may differ by one, at a tie."""
+"""Operators that carry their scales, against onnxruntime. Results may differ by one, at a tie."""
 
 import numpy as np
 import pytest
 from support import build, check, f32, load, onnxruntime_answer, rand, steps
-from support.quantised import levels
+from support.quantised import quantised
 
 RNG = np.random.default_rng(0)
 FEEDS = {
-    "a": levels(RNG, np.uint8, 2, 6, 5, 4),
-    "b": levels(RNG, np.uint8, 2, 6, 5, 4),
-    "m": levels(RNG, np.uint8, 7, 4),
+    "a": quantised(RNG, np.uint8, 2, 6, 5, 4),
+    "b": quantised(RNG, np.uint8, 2, 6, 5, 4),
+    "m": quantised(RNG, np.uint8, 7, 4),
     "x": rand(2, 3, 4),
 }
 CONSTS = {
@@ -19,14 +19,14 @@ CONSTS = {
     "u": np.uint8(90),
     "p": f32(1 / 256),
     "o": np.uint8(0),
-    "row": levels(RNG, np.uint8, 4),
-    "w": levels(RNG, np.int8, 4, 12) // 2,
+    "row": quantised(RNG, np.uint8, 4),
+    "w": quantised(RNG, np.int8, 4, 12) // 2,
     "ws": f32(RNG.uniform(0.005, 0.02, 12)),
     "wz": np.zeros(12, np.int8),
     "bias": rand(12),
     "sums": np.arange(12, dtype=np.int32) * 99,
-    "wt": levels(RNG, np.int8, 12, 4) // 2,
-    "k": levels(RNG, np.int8, 12, 4, 2, 2) // 2,
+    "wt": quantised(RNG, np.int8, 12, 4) // 2,
+    "k": quantised(RNG, np.int8, 12, 4, 2, 2) // 2,
     "c": RNG.integers(0, 2, (5, 1)).astype(bool),
 }
 
@@ -66,14 +66,17 @@ def test_contrib_operators(node):
 
 
 def test_attention():
-    feeds = {"q": levels(RNG, np.uint8, 2, 5, 4), "mask": np.array([5, 3], np.int32)}
+    feeds = {"q": quantised(RNG, np.uint8, 2, 5, 4), "mask": np.array([5, 3], np.int32)}
     body = "y = com.microsoft.QAttention <num_heads = 2> (q, w, bias, s, ws, mask, z, wz)"
     check(body, feeds, consts=CONSTS)
 
 
 @pytest.mark.parametrize("factor_shape", [(2,), (2, 12)])
 def test_lstm(factor_shape):
-    consts = {"w": levels(RNG, np.int8, 2, 4, 12) // 2, "r": levels(RNG, np.int8, 2, 3, 12) // 2}
+    consts = {
+        "w": quantised(RNG, np.int8, 2, 4, 12) // 2,
+        "r": quantised(RNG, np.int8, 2, 3, 12) // 2,
+    }
     consts |= {"s": f32(RNG.uniform(0.002, 0.01, factor_shape)), "z": np.zeros(factor_shape, "i1")}
     body = """y = com.microsoft.DynamicQuantizeLSTM <hidden_size = 3, direction = "bidirectional">
         (x, w, r, "", "", "", "", "", s, z, s, z)"""
@@ -86,8 +89,8 @@ def test_lstm(factor_shape):
 def test_lstm_with_all_its_inputs(dtype, batch, hidden, direction):
     count = 1 + (direction == "bidirectional")
     consts = {
-        "w": levels(RNG, dtype, count, 9, 4 * hidden) // 2,
-        "r": levels(RNG, dtype, count, hidden, 4 * hidden) // 2,
+        "w": quantised(RNG, dtype, count, 9, 4 * hidden) // 2,
+        "r": quantised(RNG, dtype, count, hidden, 4 * hidden) // 2,
         "s": f32(RNG.uniform(0.001, 0.003, (count, 4 * hidden))),
         "z": np.full((count, 4 * hidden), 64 * (dtype == np.uint8), dtype),
         "b": rand(count, 8 * hidden),
@@ -102,8 +105,8 @@ def test_lstm_with_all_its_inputs(dtype, batch, hidden, direction):
 
 
 def test_embeddings():
-    consts = {name: levels(RNG, np.uint8, 9, 8) for name in ("word", "place")}
-    consts |= {name: levels(RNG, np.uint8, 8) for name in ("gamma", "beta")} | CONSTS
+    consts = {name: quantised(RNG, np.uint8, 9, 8) for name in ("word", "place")}
+    consts |= {name: quantised(RNG, np.uint8, 8) for name in ("gamma", "beta")} | CONSTS
     body = """y, n = com.microsoft.QEmbedLayerNormalization
         (ids, "", word, place, "", gamma, beta, "", s, t, "", s, t, z, u, "", z, u)"""
     check(body, {"ids": np.array([[1, 8, 3]], np.int32)}, consts=consts)
@@ -111,7 +114,7 @@ def test_embeddings():
 
 @pytest.mark.parametrize(("length", "batch"), [(0, 2), (3, 0)])
 def test_lstm_on_nothing(length, batch):
-    consts = {"w": levels(RNG, np.int8, 1, 4, 12), "r": levels(RNG, np.int8, 1, 3, 12)}
+    consts = {"w": quantised(RNG, np.int8, 1, 4, 12), "r": quantised(RNG, np.int8, 1, 3, 12)}
     consts |= {"s": f32([0.01]), "z": np.zeros(1, "i1")}
     body = """y, h = com.microsoft.DynamicQuantizeLSTM <hidden_size = 3>
         (x, w, r, "", "", "", "", "", s, z, s, z)"""

@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support import build, check, f32, load, rand, reference_answer
-from support.quantised import BYTE_TYPES, attributes, levels, quantise
+from support.quantised import BYTE_TYPES, attributes, quantise, quantised
 
 from ortpy import errors
 from ortpy.compiler.ops.quantised.gguf import FORMATS
@@ -18,18 +18,21 @@ def random_factors(rng, shape):
     return attributes({"axis": axis, "block_size": block}), blocked
 
 
-def check_conversions(seed, make_levels):
+def check_conversions(seed, make_quantised):
     rng = np.random.default_rng(seed)
     shape = rng.choice([2, 3, 17, 70], rng.integers(2, 4)).tolist()
     settings, factor_shape = random_factors(rng, shape)
-    consts = {"s": f32(rng.uniform(0.005, 0.05, factor_shape)), "z": make_levels(rng, factor_shape)}
-    for op, x in (("Quantize", rand(*shape)), ("Dequantize", make_levels(rng, shape))):
+    consts = {
+        "s": f32(rng.uniform(0.005, 0.05, factor_shape)),
+        "z": make_quantised(rng, factor_shape),
+    }
+    for op, x in (("Quantize", rand(*shape)), ("Dequantize", make_quantised(rng, shape))):
         check(f"y = {op}Linear {settings} (x, s, z)", {"x": x}, reference_answer, consts, 25, 1e-7)
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_native_conversions(seed):
-    check_conversions(seed, lambda rng, shape: levels(rng, BYTE_TYPES[seed % 2], *shape))
+    check_conversions(seed, lambda rng, shape: quantised(rng, BYTE_TYPES[seed % 2], *shape))
 
 
 @pytest.mark.parametrize("dtype", [np.int16, np.uint16, ml_dtypes.int4, ml_dtypes.uint2])

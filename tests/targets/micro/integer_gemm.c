@@ -18,7 +18,7 @@ static IntegerProduct random_product(const IntegerGemmOps *ops, int rows, int co
         .output = pick(0, 2),
         .weight_sums = memset(random_bytes(4 * padded), 0, 4 * padded),
         .columns = columns,
-        .levels = {pick(0, 255), pick(0, 1) * 20, 255 - pick(0, 1) * 20, pick(0, 1) * 0x80},
+        .bounds = {pick(0, 255), pick(0, 1) * 20, 255 - pick(0, 1) * 20, pick(0, 1) * 0x80},
     };
     p.y = random_bytes(rows * columns * (p.output == OUTPUT_BYTES ? 1 : 4));
     epilogue = (Epilogue){
@@ -30,7 +30,7 @@ static IntegerProduct random_product(const IntegerGemmOps *ops, int rows, int co
                           .second_weight = 0.5f,
                           .offset = -60.25f,
                           .second_flip = pick(0, 1) * 0x80,
-                          .levels = {pick(0, 255), 0, 255, pick(0, 1) * 0x80}};
+                          .bounds = {pick(0, 255), 0, 255, pick(0, 1) * 0x80}};
     }
     return p;
 }
@@ -45,15 +45,15 @@ static void expect_output(const IntegerProduct *p, int row, int column, int32_t 
         expect_near(((float *)p->y)[at],
                     e ? clamp(real + entry_or(e->residual, at, 0), e->low, e->high) : real, 1e-6);
     } else {
-        Levels levels = p->levels;
+        QuantRange bounds = p->bounds;
         if (p->residual) {
-            real = clamp(rint(real), levels.low - levels.zero, levels.high - levels.zero) *
+            real = clamp(rint(real), bounds.low - bounds.zero, bounds.high - bounds.zero) *
                        p->sum.first_weight +
                    (p->residual[at] ^ p->sum.second_flip) * p->sum.second_weight + p->sum.offset;
-            levels = p->sum.levels;
+            bounds = p->sum.bounds;
         }
-        expect_within(((uint8_t *)p->y)[at] ^ levels.flip,
-                      clamp(rint(real) + levels.zero, levels.low, levels.high), 0);
+        expect_within(((uint8_t *)p->y)[at] ^ bounds.flip,
+                      clamp(rint(real) + bounds.zero, bounds.low, bounds.high), 0);
     }
 }
 
@@ -128,15 +128,15 @@ static void test_depthwise(const IntegerGemmOps *ops, int rows, int columns) {
         }
 }
 
-static void test_patches(const IntegerGemmOps *ops, int columns) {
+static void test_winograd(const IntegerGemmOps *ops, int columns) {
     static const int FACTORS[6][3] = {{6, 0, 0}, {-4, -4, -4}, {-4, 4, -4},
                                       {1, 2, 4}, {1, -2, 4},   {0, 0, 12}};
     const int height = pick(1, 4), length = pick(1, 30), channels = pick(1, 2 * ops->lanes + 3);
-    start_case("patches, %d x %d pixels, %d channels to %d", height, length, channels, columns);
+    start_case("winograd, %d x %d pixels, %d channels to %d", height, length, channels, columns);
     IntegerProduct p = random_product(ops, height * length, columns);
     const int count = round_up(length, 4) / 4, width = round_up(columns, ops->lanes);
     const int pairs = round_up(channels, 2) / 2, padded = round_up(channels, 2 * ops->lanes);
-    const Patches s = {
+    const Winograd s = {
         .channels = channels,
         .line_stride = (4 * count + 2) * channels,
         .height = height,
@@ -162,8 +162,8 @@ static void test_patches(const IntegerGemmOps *ops, int columns) {
                 }
     const IntegerBlock block = {
         .x = starts, .panel = (char *)panel, .rows = count, .columns = columns};
-    ops->transform_patches(&s, &block);
-    ops->multiply_patches(&p, &s, &block);
+    ops->transform_tiles(&s, &block);
+    ops->multiply_winograd(&p, &s, &block);
     EACH (i, height)
         EACH (j, length)
             EACH (n, columns) {
@@ -182,6 +182,6 @@ void test_target(Isa isa, int extensions) {
     const IntegerGemmOps *ops = integer_gemm_with(isa, extensions);
     EACH (n, ops->panel_width) {
         EACH (r, MOST_ROWS) test_dense(ops, r + 1, n + 1), test_depthwise(ops, r + 1, n + 1);
-        test_patches(ops, n + 1);
+        test_winograd(ops, n + 1);
     }
 }

@@ -2,7 +2,7 @@
 
 #include "harness.h"
 
-static int level_of(float ratio, int zero) {
+static int quantised_of(float ratio, int zero) {
     return isnan(ratio) ? 0 : (int)clamp(rint(ratio) + zero, 0, 255);
 }
 
@@ -25,14 +25,14 @@ static void test_conversions(const QuantiseOps *ops, int n, int flip) {
     ops->quantise(x, y, n, scale, zero, flip);
     ops->dequantise(y, back, n, scale, zero, flip);
     EACH (i, n)
-        EXPECT((y[i] ^ flip) == level_of(x[i] / scale, zero) &&
+        EXPECT((y[i] ^ flip) == quantised_of(x[i] / scale, zero) &&
                back[i] == ((y[i] ^ flip) - zero) * scale);
 
     ops->quantise_each(x, y, n, scales, zeros, flip);
     ops->dequantise_each(y, back, n, scales, zeros, flip);
     EACH (i, n) {
         const int own = (zeros ? zeros[i] : 0) ^ flip;
-        EXPECT((y[i] ^ flip) == level_of(x[i] / scales[i], own) &&
+        EXPECT((y[i] ^ flip) == quantised_of(x[i] / scales[i], own) &&
                back[i] == ((y[i] ^ flip) - own) * scales[i]);
     }
 }
@@ -44,16 +44,18 @@ static void test_bytes(const QuantiseOps *ops, int n, int flip) {
     ops->look_up(a, y, n, table);
     EACH (i, n) EXPECT(y[i] == table[a[i]]);
 
-    const Levels levels = {pick(0, 255), pick(0, 1) * 20, 255 - pick(0, 1) * 20, pick(0, 1) * 0x80};
+    const QuantRange bounds = {pick(0, 255), pick(0, 1) * 20, 255 - pick(0, 1) * 20,
+                               pick(0, 1) * 0x80};
     const ByteSum sum = {.first_weight = 0.75f,
                          .second_weight = 0.625f,
                          .offset = -170.5f,
                          .second_flip = pick(0, 1) * 0x80,
-                         .levels = levels};
+                         .bounds = bounds};
     ops->add(a, flip, b, y, n, &sum);
     EACH (i, n) {
         const double exact = (a[i] ^ flip) * 0.75 + (b[i] ^ sum.second_flip) * 0.625 + sum.offset;
-        EXPECT((y[i] ^ levels.flip) == clamp(rint(exact) + levels.zero, levels.low, levels.high));
+        EXPECT((y[i] ^ bounds.flip) ==
+               clamp(rint(exact) + bounds.zero, bounds.low, bounds.high));
     }
 }
 

@@ -158,12 +158,12 @@ def conv_channels_last(
     strides: Ints = (),
     winograd: int = 0,
     input_slope: float = 1.0,
-    paired: int = 0,
+    bfloat16: int = 0,
     node: Node,
 ) -> Recipe | Lowered:
     """Weights keep ONNX's layout. An `input_slope` applies a leaky ReLU to the input.
 
-    If `paired`, the input channels of x and the weights are pairs of bfloat16.
+    If `bfloat16`, the input channels of x and the weights are pairs of bfloat16.
     """
     if group == 1:
         # With a stride, one channel would take up a whole vector there too.
@@ -172,7 +172,7 @@ def conv_channels_last(
         is_narrow = is_depthwise(weights, group, LARGEST_GROUP)
     if x.dtype not in (FLOAT32, UNKNOWN):
         return _in_numpy(node)
-    if is_narrow and input_slope == 1 and not paired:
+    if is_narrow and input_slope == 1 and not bfloat16:
         return _filter(node, kernels.Depthwise, _pack_by_tap)
     pack = partial(_pack_as_matrices, node)
     return _filter(node, partial(kernels.Conv, input_slope=input_slope), pack)
@@ -239,7 +239,11 @@ def _pack_by_tap(weights: Constant) -> list[Recipe]:
 
 
 def _pack_as_matrices(node: Node, weights: Constant) -> list[Recipe]:
-    groups, taps, paired = node.attrs["group"], math.prod(weights.shape[2:]), node.attrs["paired"]
+    groups, taps, bfloat16 = (
+        node.attrs["group"],
+        math.prod(weights.shape[2:]),
+        node.attrs["bfloat16"],
+    )
     outputs, depth = weights.shape[0] // groups, weights.shape[1] * taps
 
     def by_group(array: Array) -> Array:
@@ -248,8 +252,10 @@ def _pack_as_matrices(node: Node, weights: Constant) -> list[Recipe]:
     matrices = weights.shared(
         ("by group", groups), lambda: weights.rearranged(by_group, (groups, depth, outputs))
     )
-    may_transform = bool(node.attrs["winograd"]) and taps > 1 and not paired
-    direct = float_weights(matrices, taps=taps, may_narrow=not may_transform, paired=bool(paired))
+    may_transform = bool(node.attrs["winograd"]) and taps > 1 and not bfloat16
+    direct = float_weights(
+        matrices, taps=taps, may_narrow=not may_transform, bfloat16=bool(bfloat16)
+    )
     if not may_transform:
         return [direct]
     form = expected_winograd_form(node)

@@ -39,9 +39,9 @@ def _fields(b: Array, bits: int, span: int) -> Any:
     return fields.reshape(len(b), -1).astype(np.int16)
 
 
-def _scaled(scales: Any, levels: Any, minima: Any = None) -> Any:
-    """Each scale covers an equal share of its block's levels."""
-    values = scales[:, :, None] * levels.reshape(*scales.shape, -1)
+def _scaled(scales: Any, quantised: Any, minima: Any = None) -> Any:
+    """Each scale covers an equal share of its block's quantised values."""
+    values = scales[:, :, None] * quantised.reshape(*scales.shape, -1)
     return values if minima is None else values - minima[:, :, None]
 
 
@@ -56,14 +56,14 @@ def _q2_k(b: Array) -> Any:
 
 def _q3_k(b: Array) -> Any:
     scales = (_fields(b[:, 96:104], 4, 8) | _fields(b[:, 104:108], 2, 4) << 4) - 32
-    levels = _fields(b[:, 32:96], 2, 32) | _fields(b[:, :32], 1, 32) << 2
-    return _scaled(_number(b, 108) * scales, levels - 4)
+    quantised = _fields(b[:, 32:96], 2, 32) | _fields(b[:, :32], 1, 32) << 2
+    return _scaled(_number(b, 108) * scales, quantised - 4)
 
 
-def _with_six_bit_factors(b: Array, levels: Array) -> Any:
+def _with_six_bit_factors(b: Array, quantised: Array) -> Any:
     scales = np.hstack([b[:, 4:8] & 63, b[:, 12:16] & 15 | b[:, 4:8] >> 6 << 4])
     minima = np.hstack([b[:, 8:12] & 63, b[:, 12:16] >> 4 | b[:, 8:12] >> 6 << 4])
-    return _scaled(_number(b, 0) * scales, levels, _number(b, 2) * minima)
+    return _scaled(_number(b, 0) * scales, quantised, _number(b, 2) * minima)
 
 
 def _q5_k(b: Array) -> Any:
@@ -71,8 +71,8 @@ def _q5_k(b: Array) -> Any:
 
 
 def _q6_k(b: Array) -> Any:
-    levels = _fields(b[:, :128], 4, 64) | _fields(b[:, 128:192], 2, 32) << 4
-    return _scaled(_number(b, 208) * b[:, 192:208].view(np.int8), levels - 32)
+    quantised = _fields(b[:, :128], 4, 64) | _fields(b[:, 128:192], 2, 32) << 4
+    return _scaled(_number(b, 208) * b[:, 192:208].view(np.int8), quantised - 32)
 
 
 def _iq4_xs(b: Array) -> Any:
@@ -81,7 +81,7 @@ def _iq4_xs(b: Array) -> Any:
 
 
 def _tq1_0(b: Array) -> Any:
-    """A byte is a fraction of 256, whose ternary digits are the levels."""
+    """A byte is a fraction of 256, whose ternary digits are the quantised values."""
     spans = ((b[:, :32], 5), (b[:, 32:48], 5), (b[:, 48:52], 4))
     shifted = np.hstack([span * np.uint8(3**i) for span, digits in spans for i in range(digits)])
     return _number(b, 52) * ((shifted.astype(np.int16) * 3 >> 8) - 1)

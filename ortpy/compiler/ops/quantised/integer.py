@@ -19,7 +19,7 @@ from ortpy.compiler.ops.nn.window import (
     output_shape,
     spatial_rank_of,
 )
-from ortpy.compiler.ops.quantised.quantise import BYTES, Grid, is_single
+from ortpy.compiler.ops.quantised.quantise import BYTES, QuantParams, is_single
 from ortpy.compiler.ops.tensor.matmul import product_facts
 from ortpy.errors import InvalidArgument, InvalidGraph
 from ortpy.runtime.constant import Array, Constant
@@ -32,8 +32,8 @@ WindowSettings = tuple[Ints, Ints, Ints, Ints, str]
 
 def _facts(node: Node) -> Fact:
     x, weights = node.inputs[:2]
-    grid = node.attrs["addition"][1] if node.attrs["addition"] else node.attrs["output"]
-    dtype = grid.dtype if grid else FLOAT32 if node.input(5) else INT32
+    params = node.attrs["addition"][1] if node.attrs["addition"] else node.attrs["output"]
+    dtype = params.dtype if params else FLOAT32 if node.input(5) else INT32
     if not (settings := node.attrs["window"]):
         return Fact(dtype, product_facts(node).shape)
     return Fact(dtype, output_shape(Window(weights.rank - 2, *settings), x, weights.shape[0]))
@@ -52,13 +52,13 @@ def integer_product(
     *,
     window: WindowSettings | None = None,
     group: int = 1,
-    output: Grid | None = None,
-    addition: tuple[Grid, Grid] | None = None,
+    output: QuantParams | None = None,
+    addition: tuple[QuantParams, QuantParams] | None = None,
 ) -> Lowered:
     """A matrix product, or with `window` a channels-last convolution.
 
     The weights, their zero points and scales, and the bias are constants. Without scales the result
-    is int32, and with them float32, unless `output` quantises it. `addition` then gives the grids
+    is int32, and with them float32, unless `output` quantises it. `addition` then has the params
     of the residual and of the sum with it.
     """
     constant = weights.constant

@@ -28,32 +28,32 @@ GATES = 4
 class Quantised(NamedTuple):
     """[directions, inputs, gates], with factors for each direction or for each of its gates."""
 
-    levels: Value
+    quantised: Value
     scale: Value
     zero: Value
 
     def real(self, g: Builder) -> Value:
         """In the layout of the standard LSTM."""
         scale, zero = (g.Unsqueeze(x, [1, 2] if rank_of(x, (1, 2)) == 1 else [1]) for x in self[1:])
-        centred = g.Sub(g.Cast(self.levels, to=FLOAT32), g.Cast(zero, to=FLOAT32))
+        centred = g.Sub(g.Cast(self.quantised, to=FLOAT32), g.Cast(zero, to=FLOAT32))
         return g.Transpose(g.Mul(centred, scale), perm=[0, 2, 1])
 
     def can_pack(self, directions: int, width: int) -> bool:
-        levels, scale, zero = self
-        if not all(x.constant and x.constant.size for x in self) or not levels.shape:
+        quantised, scale, zero = self
+        if not all(x.constant and x.constant.size for x in self) or not quantised.shape:
             return False
         return (
-            (levels.rank, *levels.shape[::2]) == (3, directions, width)
-            and levels.dtype in BYTES
-            and (scale.dtype, zero.dtype) == (FLOAT32, levels.dtype)
+            (quantised.rank, *quantised.shape[::2]) == (3, directions, width)
+            and quantised.dtype in BYTES
+            and (scale.dtype, zero.dtype) == (FLOAT32, quantised.dtype)
             and {scale.shape, zero.shape} <= {(directions,), (directions, width)}
         )
 
     def arrays(self) -> list[Array]:
-        """The levels, then the scales and zero points as [directions, gates]."""
-        levels, *factors = (np.asarray(x.array()) for x in self)
-        shape = levels.shape[::2]
-        return [levels, *(np.broadcast_to(x.reshape(len(x), -1), shape) for x in factors)]
+        """The quantised values, then the scales and zero points as [directions, gates]."""
+        quantised, *factors = (np.asarray(x.array()) for x in self)
+        shape = quantised.shape[::2]
+        return [quantised, *(np.broadcast_to(x.reshape(len(x), -1), shape) for x in factors)]
 
 
 @composite("DynamicQuantizeLSTM", domain=MICROSOFT)
@@ -74,12 +74,20 @@ def dynamic_quantize_lstm(
     if not fits or R.shape != (directions, hidden, width):
         return g.several("LSTM", count, X, w.real(g), r.real(g), bias, *state, **attrs)
 
-    levels, scales, zeros = w.arrays()
+    quantised, scales, zeros = w.arrays()
     x, x_scale, x_zero = g.several("DynamicQuantizeLinear", 3, X)
     shift = bias and np.asarray(bias.array()).reshape(directions, 2, width).sum(1).ravel()
     gates = g.op(
         "ortpy.IntegerProduct",
-        *(x, np.concatenate(levels, axis=1), x_zero, zeros.ravel(), x_scale, scales.ravel(), shift),
+        *(
+            x,
+            np.concatenate(quantised, axis=1),
+            x_zero,
+            zeros.ravel(),
+            x_scale,
+            scales.ravel(),
+            shift,
+        ),
     )
     defaults = dict.fromkeys(("activation_alpha", "activation_beta", "activations", "clip"))
     attrs = {**defaults, "direction": "forward", "layout": 0, **attrs}
@@ -99,6 +107,6 @@ def byte_lstm(
     return Lowered(kernel, [gates, None, None, None, *state])
 
 
-def _pack(levels: Array, scales: Array, zeros: Array) -> Recipe:
-    weights = kernels.IntegerWeights(kernels.IntegerFormat(), levels.T, zeros, 1, True, True)
-    return kernels.ByteProduct(kernels.IntegerGemm(weights, None, scales), *levels.shape)
+def _pack(quantised: Array, scales: Array, zeros: Array) -> Recipe:
+    weights = kernels.IntegerWeights(kernels.IntegerFormat(), quantised.T, zeros, 1, True, True)
+    return kernels.ByteProduct(kernels.IntegerGemm(weights, None, scales), *quantised.shape)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ortpy._kernels.dtypes import FLOAT32, UINT8
-from ortpy._kernels.gemm.block_gemm import integer_block
+from ortpy._kernels.gemm.n_bits_gemm import integer_block
 from ortpy.compiler.graph.ir import Dim, Fact, Node, Value
 from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
@@ -43,7 +43,7 @@ class Packing(NamedTuple):
             raise InvalidArgument(f"{role} must have shape {list(shape)}, not {list(array.shape)}")
         return array.reshape(shape)
 
-    def levels(self, packed: Array) -> Array:
+    def quantised(self, packed: Array) -> Array:
         if packed.dtype != np.uint8:
             raise InvalidArgument(f"B must be uint8, not {packed.dtype}")
         return self.per_block(packed, "B", self.block * self.bits // 8)
@@ -71,8 +71,8 @@ def unpack(packed: Array, bits: int) -> Array:
     return fields.reshape(*outer, count)
 
 
-def pack_nibbles(levels: Array) -> Array:
-    packed: Array = levels[..., ::2] | levels[..., 1::2] << 4
+def pack_nibbles(quantised: Array) -> Array:
+    packed: Array = quantised[..., ::2] | quantised[..., 1::2] << 4
     return packed
 
 
@@ -106,15 +106,17 @@ def mat_mul_n_bits(
         g_idx = None if (groups == np.arange(groups.size) // block_size).all() else g_idx
     are_constant = all(value is None or value.constant for value in (B, scales, zero_points))
     if g_idx or not are_constant or not (B.constant and B.constant.size):
-        y = g.MatMul(x, g.op("ortpy.ExpandBlocks", B, scales, zero_points, g_idx, packing=packing))
+        y = g.MatMul(
+            x, g.op("ortpy.DequantiseNBits", B, scales, zero_points, g_idx, packing=packing)
+        )
     else:
         block = integer_block(packing.stored_bits, block_size)
         block = block if accuracy_level == INT8_ACCURACY else 0
         if block:
-            x = g.op("ortpy.QuantiseBlocks", x, depth=K, block=block, bits=packing.stored_bits)
+            x = g.op("ortpy.QuantiseForNBits", x, depth=K, block=block, bits=packing.stored_bits)
         fused_bias, bias = (bias, None) if bias and bias.constant else (None, bias)
         operands = x, B, scales, zero_points, fused_bias
-        y = g.op("ortpy.BlockProduct", *operands, packing=packing, x_block=block)
+        y = g.op("ortpy.NBitsProduct", *operands, packing=packing, x_block=block)
     y = g.Add(y, g.Cast(bias, to=FLOAT32)) if bias else y
     return y if A.dtype == FLOAT32 else g.Cast(y, to=A.dtype)
 
@@ -125,9 +127,9 @@ def _with_last(node: Node, dtype: int, last: Dim | None) -> Fact:
 
 
 @operator(domain=INTERNAL, facts=lambda node: _with_last(node, UINT8, None))
-def quantise_blocks(A: Value, *, depth: int, block: int, bits: int) -> Recipe:
+def quantise_for_n_bits(A: Value, *, depth: int, block: int, bits: int) -> Recipe:
     """A step of its own, so that products with the same input share it."""
-    return kernels.QuantiseBlocks(depth, block, bits)
+    return kernels.QuantiseForNBits(depth, block, bits)
 
 
 @operator(
@@ -136,7 +138,7 @@ def quantise_blocks(A: Value, *, depth: int, block: int, bits: int) -> Recipe:
     takes_epilogue=True,
     keeps_halves=True,
 )
-def block_product(
+def n_bits_product(
     A: Value,
     B: Value,
     scales: Value,
@@ -146,12 +148,12 @@ def block_product(
     packing: Packing,
     x_block: int,
 ) -> Lowered:
-    """With `x_block`, A comes from QuantiseBlocks. All other inputs are constants."""
+    """With `x_block`, A comes from QuantiseForNBits. All other inputs are constants."""
     assert B.constant is not None
     given = B.constant, scales.constant, zero_points and zero_points.constant
     weights = B.constant.shared((given, packing, x_block), partial(_pack, packing, x_block, *given))
     shifts = None if bias is None else bias.array()
-    return Lowered(kernels.BlockGemm(weights, shifts, bool(x_block)), [A])
+    return Lowered(kernels.NBitsGemm(weights, shifts, bool(x_block)), [A])
 
 
 def _pack(packing: Packing, x_block: int, b: Constant, scale: Any, zero: Any) -> Recipe:
@@ -159,8 +161,8 @@ def _pack(packing: Packing, x_block: int, b: Constant, scale: Any, zero: Any) ->
     bits, block = packing.stored_bits, min(x_block or packing.block, packing.block)
     shape = packing.columns, -(-packing.depth // block)
 
-    def levels(array: Array) -> Array:
-        array = packing.levels(array)
+    def quantised(array: Array) -> Array:
+        array = packing.quantised(array)
         if bits != packing.bits:
             array = unpack(array, packing.bits)
             array = pack_nibbles(array) if bits == 4 else array
@@ -171,8 +173,8 @@ def _pack(packing: Packing, x_block: int, b: Constant, scale: Any, zero: Any) ->
         return Constant(FLOAT32, shape, lambda: read().repeat(parts, 1)[:, : shape[1]])
 
     has_zeros = zero or bits != packing.bits
-    return kernels.BlockWeights(
-        b.derive(levels, (*shape, block * bits // 8)),
+    return kernels.NBitsWeights(
+        b.derive(quantised, (*shape, block * bits // 8)),
         factors(lambda: packing.per_block(scale.array(), "scales").astype(np.float32)),
         factors(lambda: packing.zeros(zero and zero.array())) if has_zeros else None,
         bits,
@@ -183,7 +185,7 @@ def _pack(packing: Packing, x_block: int, b: Constant, scale: Any, zero: Any) ->
 @operator(
     domain=INTERNAL, facts=lambda node: Fact(FLOAT32, node.attrs["packing"][:2]), keeps_halves=True
 )
-def expand_blocks(
+def dequantise_n_bits(
     B: Value,
     scales: Value,
     zero_points: Value | None = None,
@@ -204,12 +206,14 @@ def _expand(
     depth, columns = packing.depth, packing.columns
     if not b.size:  # stands for a projection that was left out
         return np.zeros((depth, columns), np.float32)
-    levels = unpack(packing.levels(b), packing.bits).reshape(columns, -1)[:, :depth]
+    quantised = unpack(packing.quantised(b), packing.bits).reshape(columns, -1)[:, :depth]
     groups = np.arange(depth) // packing.block if groups is None else groups.ravel()[:depth]
     if len(groups) < depth or groups.min() < 0 or groups.max() >= packing.blocks:
         raise InvalidArgument(f"g_idx must be {depth} numbers from 0 to {packing.blocks - 1}")
     scales = packing.per_block(scales, "scales").astype(np.float32)
-    return np.ascontiguousarray(((levels - packing.zeros(zeros)[:, groups]) * scales[:, groups]).T)
+    return np.ascontiguousarray(
+        ((quantised - packing.zeros(zeros)[:, groups]) * scales[:, groups]).T
+    )
 
 
 def _gathered_facts(node: Node) -> Fact:
@@ -261,15 +265,15 @@ def _gather_blocks(
     wanted = indices.ravel().astype(np.int64)
     is_valid = (-length <= wanted) & (wanted < length)
     wanted = np.where(is_valid, wanted % max(length, 1), 0)
-    levels = unpack(data.take(wanted, axis), bits) if is_packed else data.take(wanted, axis)
-    extent = length if axis == block_axis else levels.shape[block_axis]
+    quantised = unpack(data.take(wanted, axis), bits) if is_packed else data.take(wanted, axis)
+    extent = length if axis == block_axis else quantised.shape[block_axis]
     block = block or max(extent, 1)
     if scales.shape[block_axis] != -(-extent // block) or (
         axis != block_axis and scales.shape[axis] not in (1, length)
     ):
         raise InvalidArgument(f"scales of shape {list(scales.shape)} do not fit the data")
 
-    def for_each_level(factors: Array, packed: bool) -> Array:
+    def for_each_value(factors: Array, packed: bool) -> Array:
         if factors.shape[axis] > 1:
             factors = factors.take(wanted // block if axis == block_axis else wanted, axis)
         if packed and bits < 8:
@@ -278,12 +282,12 @@ def _gather_blocks(
             factors = factors.take(np.arange(extent) // block, block_axis)
         return factors.astype(np.float32)
 
-    y = levels.astype(np.float32)
+    y = quantised.astype(np.float32)
     if zeros is not None:
-        y -= for_each_level(zeros, is_packed)
+        y -= for_each_value(zeros, is_packed)
     elif is_packed:
         y -= 1 << bits - 1
-    y *= for_each_level(scales, False)
+    y *= for_each_value(scales, False)
     y[(slice(None),) * axis + (~is_valid,)] = 0  # as the operator is specified
     shape = (*y.shape[:axis], *indices.shape, *y.shape[axis + 1 :])
     return y.reshape(shape).astype(scales.dtype, copy=False)

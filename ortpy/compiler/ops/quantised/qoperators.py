@@ -42,7 +42,7 @@ def _real(g: Builder, x: Value, scale: Value, zero: Value | None, axis: int = 0)
     return g.Mul(g.Sub(_float(g, x), _float(g, zero)) if zero else _float(g, x), scale)
 
 
-def _levels(g: Builder, y: Value, scale: Value, zero: Value | None, like: Value) -> Value:
+def _quantised(g: Builder, y: Value, scale: Value, zero: Value | None, like: Value) -> Value:
     dtype = (zero or like).dtype
     return g.QuantizeLinear(y, _float(g, scale), zero, output_dtype=dtype)
 
@@ -108,7 +108,7 @@ def q_linear_conv(
         pads=pads,
         strides=strides,
     )
-    return _levels(g, y, y_scale, y_zero_point, x)
+    return _quantised(g, y, y_scale, y_zero_point, x)
 
 
 @composite("QLinearConv", domain=MICROSOFT)
@@ -139,7 +139,7 @@ def q_gemm(
     a, b = _real(g, A, a_scale, a_zero_point), _real(g, B, b_scale, b_zero_point, int(not transB))
     c = C and _real_bias(g, C, a_scale, b_scale)
     y = g.Gemm(a, b, c, alpha=alpha, beta=alpha, transA=transA, transB=transB)
-    return _levels(g, y, y_scale, y_zero_point, A) if y_scale else y
+    return _quantised(g, y, y_scale, y_zero_point, A) if y_scale else y
 
 
 def _register_binary(op: str) -> None:
@@ -158,7 +158,7 @@ def _register_binary(op: str) -> None:
         if B is None or B_scale is None or C_scale is None:
             raise InvalidGraph("only the zero points may be omitted")
         y = g.op(op, _real(g, A, A_scale, A_zero_point), _real(g, B, B_scale, B_zero_point))
-        return _levels(g, y, C_scale, C_zero_point, A)
+        return _quantised(g, y, C_scale, C_zero_point, A)
 
 
 def _softmax(g: Builder, x: Value, *, opset: int, axis: int = -1) -> Value:
@@ -187,7 +187,7 @@ def _register_unary(op: str) -> None:
             y = _softmax(g, x, **attrs)
         else:
             y = g.op(op, x, attrs.pop("axes", None), **attrs)
-        return _from_standard(g, _levels(g, y, Y_scale, Y_zero_point, X), channels_last)
+        return _from_standard(g, _quantised(g, y, Y_scale, Y_zero_point, X), channels_last)
 
 
 for _op in ("Add", "Mul"):
@@ -205,7 +205,7 @@ def q_linear_concat(
     parts = [
         _real(g, *triple) for triple in zip(inputs[::3], inputs[1::3], inputs[2::3], strict=True)
     ]
-    return _levels(g, g.Concat(*parts, axis=axis), Y_scale, Y_zero_point, inputs[0])
+    return _quantised(g, g.Concat(*parts, axis=axis), Y_scale, Y_zero_point, inputs[0])
 
 
 @composite(domain=MICROSOFT)
@@ -222,7 +222,7 @@ def q_linear_where(
     z_zero_point: Value,
 ) -> Value:
     x, y = _real(g, X, x_scale, x_zero_point), _real(g, Y, y_scale, y_zero_point)
-    return _levels(g, g.Where(condition, x, y), z_scale, z_zero_point, X)
+    return _quantised(g, g.Where(condition, x, y), z_scale, z_zero_point, X)
 
 
 @composite(domain=MICROSOFT)

@@ -21,8 +21,8 @@ from ortpy.runtime.plan import Recipe
 BYTES = frozenset({UINT8, INT8})
 
 
-class Grid(NamedTuple):
-    """The levels of an 8-bit tensor, from `low` to `high`; each means (level - zero) * scale."""
+class QuantParams(NamedTuple):
+    """An 8-bit tensor holds q from `low` to `high`, each of which means (q - zero) * scale."""
 
     dtype: int
     scale: float
@@ -129,22 +129,22 @@ def _quantise(
         return convert(np.asarray(ratio if zero is None else ratio + shift), dtype, saturate, "up")
     bits = int(name_of(dtype).rpartition("int")[2])
     low = 0 if name_of(dtype).startswith("u") else -(1 << bits - 1)
-    levels = np.fmax(np.rint(ratio) + shift, low).astype(np.float64 if bits > 16 else np.float32)
-    levels = np.minimum(levels, low + (1 << bits) - 1).astype(np.int32)
-    return np.asarray(levels).astype(numpy_type(dtype))
+    quantised = np.fmax(np.rint(ratio) + shift, low).astype(np.float64 if bits > 16 else np.float32)
+    quantised = np.minimum(quantised, low + (1 << bits) - 1).astype(np.int32)
+    return np.asarray(quantised).astype(numpy_type(dtype))
 
 
 def _dequantise(
     dtype: int, axis: int, block: int, x: Array, scale: Array, zero: Array | None = None
 ) -> Array:
     exact = np.int64 if x.dtype.itemsize > 2 else np.float32
-    levels: Array = x.astype(exact)
+    quantised: Array = x.astype(exact)
     if zero is not None:
         if zero.dtype != x.dtype:
             raise InvalidArgument(f"the zero point is {zero.dtype}, but x is {x.dtype}")
-        levels -= _spread(zero, x.shape, axis, block).astype(exact)
+        quantised -= _spread(zero, x.shape, axis, block).astype(exact)
     scale = _spread(scale, x.shape, axis, block).astype(np.float32)
-    return np.asarray(levels.astype(np.float32) * scale).astype(numpy_type(dtype), copy=False)
+    return np.asarray(quantised.astype(np.float32) * scale).astype(numpy_type(dtype), copy=False)
 
 
 @composite("QuantizeLinear", domain=MICROSOFT)
@@ -172,10 +172,12 @@ def _sum_facts(node: Node) -> Fact:
 
 
 @operator(domain=INTERNAL, facts=_sum_facts)
-def quantised_add(a: Value, b: Value, *, a_grid: Grid, b_grid: Grid, output: Grid) -> Recipe:
-    return kernels.QuantisedAdd(a_grid, b_grid, output)
+def quantised_add(
+    a: Value, b: Value, *, a_params: QuantParams, b_params: QuantParams, output: QuantParams
+) -> Recipe:
+    return kernels.QuantisedAdd(a_params, b_params, output)
 
 
 @operator(domain=INTERNAL, facts=lambda node: Fact(node.inputs[1].dtype, node.inputs[0].shape))
-def map_levels(x: Value, table: Value) -> Recipe:
+def look_up_bytes(x: Value, table: Value) -> Recipe:
     return kernels.Lookup()

@@ -54,9 +54,9 @@ def mat_mul_transposed(a: Value, b: Value, *, transposes_b: int = 1) -> Recipe:
 
 
 @operator(domain=INTERNAL, facts=product_facts, takes_epilogue=True)
-def linear(a: Value, weights: Value, bias: Value | None = None, *, paired: int = 0) -> Lowered:
-    """A product with a constant float32 matrix. If `paired`, both hold pairs of bfloat16."""
-    packed = float_weights(weights.constant, paired=bool(paired))
+def linear(a: Value, weights: Value, bias: Value | None = None, *, bfloat16: int = 0) -> Lowered:
+    """A product with a constant float32 matrix. If `bfloat16`, both hold pairs of bfloat16."""
+    packed = float_weights(weights.constant, bfloat16=bool(bfloat16))
     return Lowered(kernels.Linear(packed), [a] if bias is None else [a, bias])
 
 
@@ -71,17 +71,17 @@ def joined_linear(weights: Value, bias: Value, *parts: Value, piece: int) -> Low
     return Lowered(kernels.JoinedLinear(float_weights(weights.constant), piece), [bias, *parts])
 
 
-def paired_facts(node: Node) -> Fact:
+def bfloat16_facts(node: Node) -> Fact:
     shape = node.inputs[0].shape
     return Fact(
         FLOAT32, shape and [*shape[:-1], shape[-1] // 2 if isinstance(shape[-1], int) else None]
     )
 
 
-@operator(domain=INTERNAL, facts=paired_facts)
-def pair_up(x: Value) -> Recipe:
+@operator(domain=INTERNAL, facts=bfloat16_facts)
+def to_bfloat16(x: Value) -> Recipe:
     """Rounds to bfloat16, and passes each two neighbours off as one float32."""
-    return kernels.PairUp()
+    return kernels.ToBfloat16()
 
 
 def swap_last_axes(g: Builder, x: Value) -> Value:

@@ -22,9 +22,9 @@ def multiply_in_bfloat16(graph: Graph) -> None:
     rules = Rules()
 
     @rules.on("ortpy.Linear", "ortpy.Conv")
-    def pair_up(g: Builder, node: Node) -> Results:
+    def to_bfloat16(g: Builder, node: Node) -> Results:
         x, weights = node.inputs[0], node.inputs[1].constant
-        if node.attrs["paired"] or node.output in exact or weights is None or x.dtype != FLOAT32:
+        if node.attrs["bfloat16"] or node.output in exact or weights is None or x.dtype != FLOAT32:
             return None
         axis = 0 if node.op == "ortpy.Linear" else 1
         channels = weights.shape[axis] if len(weights.shape) > 1 else 0
@@ -32,8 +32,8 @@ def multiply_in_bfloat16(graph: Graph) -> None:
             return None
         if axis and (node.attrs["input_slope"] != 1 or _suits_winograd(node, weights)):
             return None
-        paired = weights.shared("paired", lambda: _paired(weights, axis))
-        return g.copy(node, g.op("ortpy.PairUp", x), paired, node.input(2), paired=1)
+        bfloat16 = weights.shared("bfloat16", lambda: _rounded(weights, axis))
+        return g.copy(node, g.op("ortpy.ToBfloat16", x), bfloat16, node.input(2), bfloat16=1)
 
     rewrite(graph, rules)
 
@@ -44,7 +44,7 @@ def _suits_winograd(conv: Node, weights: Constant) -> bool:
     return bool(conv.attrs["winograd"]) and plain and sized
 
 
-def _paired(weights: Constant, axis: int) -> Constant:
+def _rounded(weights: Constant, axis: int) -> Constant:
     def pair(values: Array) -> Array:
         rounded = np.moveaxis(values, axis, -1).astype(ml_dtypes.bfloat16, order="C")
         return np.moveaxis(rounded.view(np.float32), -1, axis)

@@ -40,7 +40,7 @@ def _are_alike(a: Value, b: Value) -> bool:
 @rules.on("ortpy.Conv")
 def read_parts_in_place(g: Builder, node: Node) -> Results:
     parts, weights, attrs = _parts(node.inputs[0]), node.inputs[1].constant, node.attrs
-    if not parts or weights is None or weights.dtype != FLOAT32 or attrs["paired"]:
+    if not parts or weights is None or weights.dtype != FLOAT32 or attrs["bfloat16"]:
         return None
     if weights.shape[2:] != (1,) * attrs["rank"] or node.inputs[0].rank != attrs["rank"] + 2:
         return None

@@ -18,7 +18,7 @@ from ortpy.compiler.passes.quantised.parameters import (
     dequantise,
     dequantised,
     factors,
-    grid_of,
+    params_of,
     quantise,
     with_other_sign,
 )
@@ -32,7 +32,7 @@ SELECTIONS = (
     *("DepthToSpace", "SpaceToDepth", "ortpy.DepthToSpace", "ortpy.SpaceToDepth"),
     *("ortpy.MaxPool", "Resize", "Pad"),
 )
-# The width of a type's levels, and what makes them unsigned.
+# The width of a type's quantised values, and what makes them unsigned.
 BLOCK_TYPES = {UINT4: (4, 0), INT4: (4, 8), UINT8: (8, 0), INT8: (8, 128)}
 
 rules = Rules()
@@ -41,23 +41,23 @@ rules.on("QuantizeLinear")(fold)
 
 @rules.on("QuantizeLinear")
 def use_native_sign(g: Builder, node: Node) -> Results:
-    """Levels that are only ever dequantised may as well have the kernels' own type."""
-    if not (grid := grid_of(node)) or grid.dtype == INPUT_TYPE:
+    """Quantised values that are only ever dequantised may as well have the kernels' own type."""
+    if not (params := params_of(node)) or params.dtype == INPUT_TYPE:
         return None
-    readers = {use: use.op == "DequantizeLinear" and grid_of(use) for use in node.output.uses}
+    readers = {use: use.op == "DequantizeLinear" and params_of(use) for use in node.output.uses}
     if not all(theirs and use.inputs[0] is node.output for use, theirs in readers.items()):
         return None
     for use, theirs in readers.items():
         assert theirs
         use.set_inputs([node.output, *map(g.constant, factors(with_other_sign(theirs)))])
-    return quantise(g, node.inputs[0], with_other_sign(grid))
+    return quantise(g, node.inputs[0], with_other_sign(params))
 
 
 @rules.on(*SELECTIONS)
-def select_levels(g: Builder, node: Node) -> Results:
+def select_quantised(g: Builder, node: Node) -> Results:
     if not (source := dequantised(node.inputs[0])):
         return None
-    (levels, grid), rest = source, node.inputs[1:]
+    (quantised, params), rest = source, node.inputs[1:]
     if node.op == "Resize":
         extrapolates = node.attrs["coordinate_transformation_mode"] == "tf_crop_and_resize"
         if node.attrs["mode"] != "nearest" or extrapolates:
@@ -65,13 +65,13 @@ def select_levels(g: Builder, node: Node) -> Results:
     elif node.op == "Pad":
         if (filler := node.input(2)) and filler.scalar() != 0:
             return None
-        rest = [rest[0], factors(grid)[1], node.input(3)]
+        rest = [rest[0], factors(params)[1], node.input(3)]
     elif node.op != "Split" and len(node.outputs) > 1:
         return None
-    parts = g.several(node.op, len(node.outputs), levels, *rest, **node.attrs)
-    if levels.constant and all(value is None or value.constant for value in node.inputs[1:]):
+    parts = g.several(node.op, len(node.outputs), quantised, *rest, **node.attrs)
+    if quantised.constant and all(value is None or value.constant for value in node.inputs[1:]):
         parts = _folded(g, parts)
-    return [dequantise(g, part, grid) for part in parts]
+    return [dequantise(g, part, params) for part in parts]
 
 
 def _folded(g: Builder, parts: list[Value]) -> list[Value]:
@@ -81,7 +81,7 @@ def _folded(g: Builder, parts: list[Value]) -> list[Value]:
 
 
 @rules.on("Shape")
-def measure_levels(g: Builder, node: Node) -> Results:
+def measure_quantised(g: Builder, node: Node) -> Results:
     source = node.inputs[0].made_by("DequantizeLinear")
     return g.copy(node, source.inputs[0]) if source else None
 
@@ -133,18 +133,18 @@ def quantise_before_transposing(g: Builder, node: Node) -> Results:
     transpose = node.inputs[0].made_by("Transpose")
     if not transpose or any(use.op != "Transpose" for use in node.output.uses):
         return None
-    levels, *rest = g.several(node.op, len(node.outputs), transpose.inputs[0])
-    return [g.copy(transpose, levels), *rest]
+    quantised, *rest = g.several(node.op, len(node.outputs), transpose.inputs[0])
+    return [g.copy(transpose, quantised), *rest]
 
 
 def _widened(g: Builder, x: Value | None) -> Value | None:
     if x is None or x.constant is None or x.dtype not in (INT4, UINT4):
         return x
-    return g.constant(x.constant.derive(lambda levels: levels.astype(np.int8), dtype=INT8))
+    return g.constant(x.constant.derive(lambda quantised: quantised.astype(np.int8), dtype=INT8))
 
 
 @rules.on("MatMul", "ortpy.Conv")
-def multiply_levels(g: Builder, node: Node) -> Results:
+def multiply_quantised(g: Builder, node: Node) -> Results:
     x, w = node.inputs[0].made_by("DequantizeLinear"), _constant_source(node.inputs[1])
     if not x or not w or w.attrs["block_size"] or x.inputs[0].dtype not in BYTES:
         return None
@@ -173,19 +173,19 @@ def multiply_levels(g: Builder, node: Node) -> Results:
 
 
 @rules.on("MatMul")
-def keep_blocks_packed(g: Builder, node: Node) -> Results:
+def as_matmul_n_bits(g: Builder, node: Node) -> Results:
     source = _constant_source(node.inputs[1])
     if not source or source.inputs[0].rank != 2 or source.attrs["axis"] not in (0, -2):
         return None
-    levels, scales, zeros = [*source.inputs, None][:3]
-    assert levels and scales
-    (depth, columns), block = levels.shape, source.attrs["block_size"]
-    if levels.dtype not in BLOCK_TYPES or not 16 <= block <= MAX_BLOCK or block & block - 1:
+    quantised, scales, zeros = [*source.inputs, None][:3]
+    assert quantised and scales
+    (depth, columns), block = quantised.shape, source.attrs["block_size"]
+    if quantised.dtype not in BLOCK_TYPES or not 16 <= block <= MAX_BLOCK or block & block - 1:
         return None
-    (bits, offset), blocks = BLOCK_TYPES[levels.dtype], -(-depth // block)
+    (bits, offset), blocks = BLOCK_TYPES[quantised.dtype], -(-depth // block)
     if any(x and x.shape != (blocks, columns) for x in (scales, zeros)):
         return None
-    if zeros and zeros.dtype != levels.dtype:
+    if zeros and zeros.dtype != quantised.dtype:
         return None
 
     def packed(array: Array) -> Array:
@@ -199,7 +199,7 @@ def keep_blocks_packed(g: Builder, node: Node) -> Results:
     return g.op(
         "com.microsoft.MatMulNBits",
         node.inputs[0],
-        levels.constant.derive(packed, (columns, blocks, block * bits // 8), UINT8),
+        quantised.constant.derive(packed, (columns, blocks, block * bits // 8), UINT8),
         scales.constant.derive(np.transpose, (columns, blocks)),
         (zeros or scales).constant.derive(zero_points, (columns, blocks), FLOAT32),
         K=depth,

@@ -11,9 +11,9 @@ from ortpy._kernels.dtypes import FLOAT32, numpy_type
 from ortpy.compiler.graph.ir import Node, Value
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.infer import operator_of
-from ortpy.compiler.ops.quantised.quantise import Grid
+from ortpy.compiler.ops.quantised.quantise import QuantParams
 from ortpy.compiler.passes.quantised.integer_products import RESIDUAL, operands, private_product
-from ortpy.compiler.passes.quantised.parameters import dequantise, dequantised, grid_of, quantise
+from ortpy.compiler.passes.quantised.parameters import dequantise, dequantised, params_of, quantise
 from ortpy.compiler.passes.rewrite import Results, Rules
 
 MAX_TABULATED_NODES = 16
@@ -24,31 +24,33 @@ rules = Rules()
 
 @rules.on("QuantizeLinear")
 def merge_quantiser(g: Builder, node: Node) -> Results:
-    if not (grid := grid_of(node)):
+    if not (params := params_of(node)):
         return None
     x = node.inputs[0]
-    if (source := dequantised(x)) and source[1] == grid:
-        levels: Value = source[0]
-        return levels
-    if (result := _tabulated(g, node) or _hoisted(g, x, grid)) is not None:
+    if (source := dequantised(x)) and source[1] == params:
+        quantised: Value = source[0]
+        return quantised
+    if (result := _tabulated(g, node) or _hoisted(g, x, params)) is not None:
         return result
-    x, grid = _without_clamps(x, grid)
+    x, params = _without_clamps(x, params)
     if product := private_product(x, FLOAT32):
-        return g.copy(product, *product.inputs, output=grid)
-    return _added(g, x.producer, grid) if x.made_by("Add") and x.sole_use else None
+        return g.copy(product, *product.inputs, output=params)
+    return _added(g, x.producer, params) if x.made_by("Add") and x.sole_use else None
 
 
-def _without_clamps(x: Any, grid: Grid) -> tuple[Any, Grid]:
-    """Quantising is monotonic, so a clamp before it is a narrower range of levels."""
+def _without_clamps(x: Any, params: QuantParams) -> tuple[Any, QuantParams]:
+    """Quantising is monotonic, so a clamp before it is a narrower range of quantised values."""
     while x.sole_use and (node := x.made_by("Relu") or x.made_by("Clip")):
         low, high = (0, math.inf) if node.op == "Relu" else _limits(node)
         if low is None or high is None or not low <= high:
             break
         with np.errstate(over="ignore"):
-            levels = np.rint(np.array([low, high], np.float32) / np.float32(grid.scale)) + grid.zero
-        least, greatest = levels.clip(grid.low, grid.high).astype(int).tolist()
-        x, grid = node.inputs[0], grid._replace(low=least, high=greatest)
-    return x, grid
+            quantised = (
+                np.rint(np.array([low, high], np.float32) / np.float32(params.scale)) + params.zero
+            )
+        least, greatest = quantised.clip(params.low, params.high).astype(int).tolist()
+        x, params = node.inputs[0], params._replace(low=least, high=greatest)
+    return x, params
 
 
 def _limits(clip: Node) -> list[Any]:
@@ -58,40 +60,42 @@ def _limits(clip: Node) -> list[Any]:
     return [x.scalar() if x else end for x, end in zip(given, (-math.inf, math.inf), strict=True)]
 
 
-def _hoisted(g: Builder, x: Value, grid: Grid) -> Value | None:
+def _hoisted(g: Builder, x: Value, params: QuantParams) -> Value | None:
     """Quantises before an operator that only moves or picks values, if more is then merged."""
     node = x.producer
     if node is None or not x.sole_use or len(node.outputs) > 1:
         return None
     if node.op == "Concat":
         if any(dequantised(part) or private_product(part, FLOAT32) for part in node.inputs):
-            return g.copy(node, *(quantise(g, part, grid) for part in node.inputs))
+            return g.copy(node, *(quantise(g, part, params) for part in node.inputs))
     elif node.op in REARRANGEMENTS or node.op == "ortpy.MaxPool":
         source = node.inputs[0]
-        if source.sole_use and private_product(_without_clamps(source, grid)[0], FLOAT32):
-            return g.copy(node, quantise(g, source, grid), *node.inputs[1:])
+        if source.sole_use and private_product(_without_clamps(source, params)[0], FLOAT32):
+            return g.copy(node, quantise(g, source, params), *node.inputs[1:])
     return None
 
 
-def _added(g: Builder, add: Node, grid: Grid) -> Results:
+def _added(g: Builder, add: Node, params: QuantParams) -> Results:
     first, second = map(dequantised, add.inputs)
     if not first or not second or _differ(first[0], second[0]):
         return None
     if not (product := _open_product(add.inputs[0])) and (product := _open_product(add.inputs[1])):
         first, second = second, first
-    (a, a_grid), (b, b_grid) = first, second
+    (a, a_params), (b, b_params) = first, second
 
     def separately(g: Builder, a: Value, b: Value) -> Value:
-        return quantise(g, g.Add(dequantise(g, a, a_grid), dequantise(g, b, b_grid)), grid)
+        return quantise(g, g.Add(dequantise(g, a, a_params), dequantise(g, b, b_params)), params)
 
     if not product or a is b:
-        fused = g.op("ortpy.QuantisedAdd", a, b, a_grid=a_grid, b_grid=b_grid, output=grid)
+        fused = g.op(
+            "ortpy.QuantisedAdd", a, b, a_params=a_params, b_params=b_params, output=params
+        )
         return g.guard(fused, separately)
 
     def unfused(g: Builder, *inputs: Value) -> Value:
         return separately(g, g.copy(product, *inputs[:RESIDUAL]), inputs[RESIDUAL])
 
-    fused = g.copy(product, *operands(product, {RESIDUAL: b}), addition=(b_grid, grid))
+    fused = g.copy(product, *operands(product, {RESIDUAL: b}), addition=(b_params, params))
     return g.guard(fused, unfused)
 
 
@@ -132,7 +136,7 @@ def _tabulated(g: Builder, quantiser: Node) -> Value | None:
         if node is None or budget < 0 or node.fallback or len(node.outputs) > 1:
             return False
         if source := dequantised(value):
-            if lookup := source[0].made_by("ortpy.MapLevels"):
+            if lookup := source[0].made_by("ortpy.LookUpBytes"):
                 nodes[lookup] = None
             sources.add(lookup.inputs[0] if lookup else source[0])
         elif not operator_of(node).elementwise or not all(map(trace, filter(None, node.inputs))):
@@ -142,13 +146,13 @@ def _tabulated(g: Builder, quantiser: Node) -> Value | None:
 
     if not trace(quantiser.inputs[0]) or len(sources) != 1:
         return None
-    (levels,) = sources
-    if max(ranks) > (levels.rank or 0):
+    (quantised,) = sources
+    if max(ranks) > (quantised.rank or 0):
         return None
-    if levels.constant is not None:  # perhaps a table that failed to fold, which would loop
+    if quantised.constant is not None:  # perhaps a table that failed to fold, which would loop
         return None
-    every_level = np.arange(256, dtype=np.uint8).view(numpy_type(levels.dtype))
-    copies = {levels: g.constant(every_level)}
+    every_byte = np.arange(256, dtype=np.uint8).view(numpy_type(quantised.dtype))
+    copies = {quantised: g.constant(every_byte)}
     for node in (*nodes, quantiser):
         copies[node.output] = g.copy(node, *(copies.get(value, value) for value in node.inputs))
-    return g.op("ortpy.MapLevels", levels, copies[quantiser.output])
+    return g.op("ortpy.LookUpBytes", quantised, copies[quantiser.output])

@@ -1,5 +1,5 @@
 // Also built for: avx512vnni avxvnni neondot
-#include "block_gemm.h"
+#include "n_bits_gemm.h"
 
 #include "../vec/integer.h"
 
@@ -15,7 +15,7 @@
 // the commonest such layout, blocks of 32 without zero points, has tiles of its own.
 enum { NIBBLES, BYTES, SPREAD_NIBBLES, SPREAD_COMMON };
 
-typedef void Tile(const BlockProduct *, const char *panel, int64_t row, int64_t column);
+typedef void Tile(const NBitsProduct *, const char *panel, int64_t row, int64_t column);
 
 // Panels, and the matrices of successive steps, follow each other in memory.
 INLINE void fetch_ahead(const char *p) {
@@ -24,13 +24,13 @@ INLINE void fetch_ahead(const char *p) {
 }
 
 // The block's scales come first, and its zero points from index VECTORS on.
-INLINE vf load_factors(const BlockLayout *layout, const char *header, int index) {
+INLINE vf load_factors(const NBitsLayout *layout, const char *header, int index) {
     if (layout->factors == FACTORS_FLOAT32) return vf_load((const float *)header + index * LANES);
     const uint16_t *halves = (const uint16_t *)header + index * LANES;
     return layout->factors == FACTORS_BFLOAT16 ? vf_load_bfloat16(halves) : vf_load_float16(halves);
 }
 
-INLINE void write_tile(const BlockProduct *p, vf totals[][VECTORS], int64_t row, int64_t column,
+INLINE void write_tile(const NBitsProduct *p, vf totals[][VECTORS], int64_t row, int64_t column,
                        const int rows) {
     const int64_t columns = p->layout.columns;
     EACH_VECTOR {
@@ -42,7 +42,7 @@ INLINE void write_tile(const BlockProduct *p, vf totals[][VECTORS], int64_t row,
 }
 
 // Tiles of nearly equal height, with the rest of the epilogue while they are in cache.
-static void run_tiles(const BlockProduct *p, Tile *const *by_height, const char *panel, int64_t row,
+static void run_tiles(const NBitsProduct *p, Tile *const *by_height, const char *panel, int64_t row,
                       int64_t rows, int64_t column) {
     const int64_t tiles = (rows + TILE_ROWS - 1) / TILE_ROWS, stride = p->layout.columns;
     const int64_t columns = stride - column < VECTORS * LANES ? stride - column : VECTORS * LANES;
@@ -67,7 +67,7 @@ static void run_tiles(const BlockProduct *p, Tile *const *by_height, const char 
 #define EACH_HEIGHT(F, ...) F(1, __VA_ARGS__) F(2, __VA_ARGS__) F(3, __VA_ARGS__) F(4, __VA_ARGS__)
 #endif
 #define DEFINE(rows, tile, form)                                                              \
-    static void tile##_##form##_##rows(const BlockProduct *p, const char *panel, int64_t row, \
+    static void tile##_##form##_##rows(const NBitsProduct *p, const char *panel, int64_t row, \
                                        int64_t column) {                                      \
         tile(p, panel, row, column, rows, form);                                              \
     }
@@ -78,8 +78,8 @@ static void run_tiles(const BlockProduct *p, Tile *const *by_height, const char 
 
 // Float activations
 
-// A level's distance from the middle one.
-INLINE vf centred_level(vi word, int index, int bits) {
+// A quantised value's distance from the middle one.
+INLINE vf centred_weight(vi word, int index, int bits) {
     const vi shifted = (vi)((vu)word >> (index * bits));
 #if LANES == 16
     const vf centred = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
@@ -88,7 +88,7 @@ INLINE vf centred_level(vi word, int index, int bits) {
     return vf_from_int((shifted & ((1 << bits) - 1)) - (1 << (bits - 1)));
 }
 
-INLINE void add_float_block(const BlockLayout *layout, const char *header, const float *const *x,
+INLINE void add_float_block(const NBitsLayout *layout, const char *header, const float *const *x,
                             int64_t k, int64_t end, vf totals[][VECTORS], const int rows,
                             const int bits, const int has_zeros) {
     const int chains = rows * 8 <= REGISTERS / 2 ? 2 : 1;  // to hide the latency of few rows
@@ -99,7 +99,7 @@ INLINE void add_float_block(const BlockLayout *layout, const char *header, const
     for (; k < end; k += 32 / bits, words += STEP_SIZE) {
         fetch_ahead(words);
         UNROLLED_FOR (int i = 0; i < 32 / bits; i++) EACH_VECTOR {
-                vf w = centred_level(vi_load(words + v * sizeof(vi)), i, bits);
+                vf w = centred_weight(vi_load(words + v * sizeof(vi)), i, bits);
                 if (has_zeros) w -= zero[v];
                 const int c = i % chains;
                 EACH_ROW sums[c][r][v] = vf_fma(vf_set(x[r][k + i]), w, sums[c][r][v]);
@@ -112,9 +112,9 @@ INLINE void add_float_block(const BlockLayout *layout, const char *header, const
     }
 }
 
-INLINE void float_tile(const BlockProduct *p, const char *panel, int64_t row, int64_t column,
+INLINE void float_tile(const NBitsProduct *p, const char *panel, int64_t row, int64_t column,
                        const int rows, const int form) {
-    const BlockLayout *layout = &p->layout;
+    const NBitsLayout *layout = &p->layout;
     const int bits = form == NIBBLES ? 4 : 8;
     const float *x[TILE_ROWS];
     vf totals[TILE_ROWS][VECTORS];
@@ -134,14 +134,14 @@ INLINE void float_tile(const BlockProduct *p, const char *panel, int64_t row, in
 DEFINE_TILES(float_tile, NIBBLES)
 DEFINE_TILES(float_tile, BYTES)
 
-static void multiply_floats(const BlockProduct *p, const char *panel, int64_t row, int64_t rows,
+static void multiply_floats(const NBitsProduct *p, const char *panel, int64_t row, int64_t rows,
                             int64_t column, char *scratch) {
     (void)scratch;
     Tile *const *tiles = p->layout.bits == 4 ? float_tile_NIBBLES : float_tile_BYTES;
     run_tiles(p, tiles, panel, row, rows, column);
 }
 
-INLINE void expand_bits(const BlockLayout *layout, const char *panel, float *y, int64_t stride,
+INLINE void expand_bits(const NBitsLayout *layout, const char *panel, float *y, int64_t stride,
                         int64_t columns, const int bits) {
     vf scale[VECTORS], zero[VECTORS];
     for (int64_t k = 0; k < layout->depth;) {
@@ -154,7 +154,7 @@ INLINE void expand_bits(const BlockLayout *layout, const char *panel, float *y, 
             fetch_ahead(panel);
             UNROLLED_FOR (int i = 0; i < 32 / bits; i++) EACH_VECTOR {
                     if (k + i >= end || columns <= v * LANES) break;
-                    vf w = centred_level(vi_load(panel + v * sizeof(vi)), i, bits) - zero[v];
+                    vf w = centred_weight(vi_load(panel + v * sizeof(vi)), i, bits) - zero[v];
                     vf_store_upto(y + (k + i) * stride + v * LANES, w * scale[v],
                                   columns - v * LANES);
                 }
@@ -162,7 +162,7 @@ INLINE void expand_bits(const BlockLayout *layout, const char *panel, float *y, 
     }
 }
 
-static void expand(const BlockLayout *layout, const char *panel, float *y, int64_t stride,
+static void expand(const NBitsLayout *layout, const char *panel, float *y, int64_t stride,
                    int64_t columns) {
     if (layout->bits == 4) expand_bits(layout, panel, y, stride, columns, 4);
     else expand_bits(layout, panel, y, stride, columns, 8);
@@ -207,19 +207,19 @@ INLINE void quantise_block(const float *x, int64_t left, char *y, const int bloc
     // With two bits to spare, the scale's product with the carrier is exact.
     float scale = ((vf)((vi)vf_set(vf_largest(largest) * (1.0f / 127)) & ~3))[0];
     const float inverse = scale >= 0x1p-126f ? 1 / scale : 0;
-    int8_t *levels = (int8_t *)y + sizeof(BlockHeader);
+    int8_t *quantised = (int8_t *)y + sizeof(BlockHeader);
     for (int i = 0; i < block; i += LANES) {
-        vf level = vf_round(load_or_zero(x + i, left - i) * inverse);
-        vi_store_bytes(levels + i, vf_truncate(level));
-        sums += level;
+        vf quant = vf_round(load_or_zero(x + i, left - i) * inverse);
+        vi_store_bytes(quantised + i, vf_truncate(quant));
+        sums += quant;
     }
     // A word's low nibbles hold its even positions, and its high nibbles the odd ones.
     if (bits == 4)
         for (int i = 0; i < block; i += 16) {
             sixteen s;
-            memcpy(&s, levels + i, 16);
+            memcpy(&s, quantised + i, 16);
             s = __builtin_shufflevector(s, s, 0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
-            memcpy(levels + i, &s, 16);
+            memcpy(quantised + i, &s, 16);
         }
     float sum = vf_sum(sums);
     if (sum != sum) scale = sum, sum = 0;
@@ -236,9 +236,10 @@ static void quantise(const float *x, int64_t depth, char *y, int block, int bits
     }
 }
 
-// Adds `steps` words of each row's levels, from byte `k` on.
-INLINE const char *add_levels(const char *words, const char *const *x, int64_t k,
-                              vi sums[][VECTORS], const int steps, const int rows, const int form) {
+// Adds `steps` words of each row's quantised values, from byte `k` on.
+INLINE const char *add_products(const char *words, const char *const *x, int64_t k,
+                                vi sums[][VECTORS], const int steps, const int rows,
+                                const int form) {
     UNROLLED_FOR (int i = 0; i < steps; i++) {
         const int is_high = form == NIBBLES && i % 2;
         vi w[VECTORS];
@@ -257,9 +258,9 @@ INLINE const char *add_levels(const char *words, const char *const *x, int64_t k
     return words;
 }
 
-INLINE void level_tile(const BlockProduct *p, const char *panel, int64_t row, int64_t column,
-                       const int rows, const int form) {
-    BlockLayout layout = p->layout;
+INLINE void integer_tile(const NBitsProduct *p, const char *panel, int64_t row, int64_t column,
+                         const int rows, const int form) {
+    NBitsLayout layout = p->layout;
     if (form == SPREAD_COMMON) layout.block = 32, layout.has_zeros = 0;
     if (form >= SPREAD_NIBBLES) {
         layout.factors = FACTORS_FLOAT32;
@@ -280,7 +281,9 @@ INLINE void level_tile(const BlockProduct *p, const char *panel, int64_t row, in
         panel += layout.header_size;
         EACH_ROW EACH_VECTOR sums[r][v] = sum_begin(vi_set(HEADER(r)->start));
         int64_t k = 0;
-        do panel = add_levels(panel, x, k + (int64_t)sizeof(BlockHeader), sums, steps, rows, form);
+        do
+            panel =
+                add_products(panel, x, k + (int64_t)sizeof(BlockHeader), sums, steps, rows, form);
         while ((k += 4 * steps) != layout.block);
         vf scale[VECTORS];
         EACH_VECTOR scale[v] = load_factors(&layout, header, v);
@@ -298,14 +301,14 @@ INLINE void level_tile(const BlockProduct *p, const char *panel, int64_t row, in
     write_tile(p, totals, row, column, rows);
 }
 
-DEFINE_TILES(level_tile, NIBBLES)
-DEFINE_TILES(level_tile, SPREAD_NIBBLES)
-DEFINE_TILES(level_tile, SPREAD_COMMON)
+DEFINE_TILES(integer_tile, NIBBLES)
+DEFINE_TILES(integer_tile, SPREAD_NIBBLES)
+DEFINE_TILES(integer_tile, SPREAD_COMMON)
 #if INTEGER_BITS == 8
-DEFINE_TILES(level_tile, BYTES)
+DEFINE_TILES(integer_tile, BYTES)
 #endif
 
-static void spread_nibbles(const BlockLayout *layout, const char *panel, char *spread) {
+static void spread_nibbles(const NBitsLayout *layout, const char *panel, char *spread) {
     for (int64_t b = 0; b < layout->blocks; b++) {
         for (int i = 0; i < (1 + layout->has_zeros) * VECTORS; i++, spread += sizeof(vf))
             vf_store((float *)spread, load_factors(layout, panel, i));
@@ -321,23 +324,23 @@ static void spread_nibbles(const BlockLayout *layout, const char *panel, char *s
     }
 }
 
-static void multiply_levels(const BlockProduct *p, const char *panel, int64_t row, int64_t rows,
-                            int64_t column, char *scratch) {
+static void multiply_quantised(const NBitsProduct *p, const char *panel, int64_t row, int64_t rows,
+                               int64_t column, char *scratch) {
 #if INTEGER_BITS == 8
-    if (p->layout.bits == 8) return run_tiles(p, level_tile_BYTES, panel, row, rows, column);
+    if (p->layout.bits == 8) return run_tiles(p, integer_tile_BYTES, panel, row, rows, column);
 #endif
-    if (rows <= 2 * TILE_ROWS) return run_tiles(p, level_tile_NIBBLES, panel, row, rows, column);
+    if (rows <= 2 * TILE_ROWS) return run_tiles(p, integer_tile_NIBBLES, panel, row, rows, column);
     spread_nibbles(&p->layout, panel, scratch);
     const int is_common = p->layout.block == 32 && !p->layout.has_zeros;
-    Tile *const *tiles = is_common ? level_tile_SPREAD_COMMON : level_tile_SPREAD_NIBBLES;
+    Tile *const *tiles = is_common ? integer_tile_SPREAD_COMMON : integer_tile_SPREAD_NIBBLES;
     run_tiles(p, tiles, scratch, row, rows, column);
 }
 
-#define INTEGER_OPS INTEGER_BITS, INTEGER_BLOCK, quantise, multiply_levels
+#define INTEGER_OPS INTEGER_BITS, INTEGER_BLOCK, quantise, multiply_quantised
 #else
 #define INTEGER_OPS 0, 0, NULL, NULL
 #endif
 
-const BlockGemmOps TARGETED(block_gemm) = {
+const NBitsGemmOps TARGETED(n_bits_gemm) = {
     VECTORS * LANES, TILE_ROWS, INTEGER_OPS, multiply_floats, expand,
 };

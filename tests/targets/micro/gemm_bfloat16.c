@@ -8,7 +8,7 @@ static double pair_product(float a, float b) {
     return half_of(a, 0) * half_of(b, 0) + half_of(a, 16) * half_of(b, 16);
 }
 
-static void fill_with_pairs(const PairOps *ops, const void *pairs, int64_t count) {
+static void fill_with_pairs(const Bfloat16Ops *ops, const void *pairs, int64_t count) {
     const float *values = random_floats(2 * count);
     uint16_t *halves = (uint16_t *)pairs;
     ops->round(halves, values, 2 * count);
@@ -17,7 +17,7 @@ static void fill_with_pairs(const PairOps *ops, const void *pairs, int64_t count
 }
 
 void test_target(Isa isa, int extensions) {
-    const PairOps *ops = gemm_pairs_with(isa, extensions);
+    const Bfloat16Ops *ops = gemm_bfloat16_with(isa, extensions);
     const int lanes = gemm_for(isa)->lanes, widest = lanes * gemm_for(isa)->max_vectors;
     for (int columns = 1; columns <= widest; columns++)
         for (int rows = 1; rows <= MOST_ROWS; rows++) {

@@ -5,12 +5,12 @@
 typedef struct {
     int zero, low, high;  // the zero point and the limits, as unsigned bytes
     int flip;             // 0x80 for int8, otherwise 0
-} Levels;
+} QuantRange;
 
 // The sum of two quantised values, in units of the result's scale:
 // first * first_weight + second * second_weight + offset, the second as an unsigned byte.
 typedef struct {
     float first_weight, second_weight, offset;
     int second_flip;
-    Levels levels;
+    QuantRange bounds;
 } ByteSum;

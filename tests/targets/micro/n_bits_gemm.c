@@ -1,4 +1,4 @@
-#include "micro/block_gemm.h"
+#include "micro/n_bits_gemm.h"
 
 #include "float16.h"
 #include "harness.h"
@@ -11,7 +11,7 @@ static void store_factor(char *header, int index, FactorType type, float value) 
 }
 
 // Also gives the panel's weights, as [depth, width].
-static char *random_panel(BlockLayout *m, int width, float *weights) {
+static char *random_panel(NBitsLayout *m, int width, float *weights) {
     const int per_word = 32 / m->bits;
     m->blocks = round_up(m->depth, m->block) / m->block;
     m->header_size = (m->factors == FACTORS_FLOAT32 ? 4 : 2) * width << m->has_zeros;
@@ -26,28 +26,29 @@ static char *random_panel(BlockLayout *m, int width, float *weights) {
             store_factor(header, n, m->factors, scale);
             if (m->has_zeros) store_factor(header, width + n, m->factors, offset);
             EACH (k, least(m->block, m->depth - b * m->block)) {
-                const int level = words[k / per_word * width + n] >> k % per_word * m->bits &
+                const int quant = words[k / per_word * width + n] >> k % per_word * m->bits &
                                   ((1 << m->bits) - 1);
                 weights[(b * m->block + k) * width + n] =
-                    (level - (1 << (m->bits - 1)) - offset) * scale;
+                    (quant - (1 << (m->bits - 1)) - offset) * scale;
             }
         }
     return panel;
 }
 
-static void test_product(const BlockGemmOps *ops, int rows, int columns, int bits, int by_levels) {
+static void test_product(const NBitsGemmOps *ops, int rows, int columns, int bits,
+                         int by_integers) {
     const int width = ops->panel_width,
-              block = least(16 << pick(0, 3), by_levels ? ops->integer_block : 128);
-    const int depth = by_levels ? pick(1, 2 * block + 9) : 8 * pick(1, block / 4 + 1);
-    start_case("%d x %d x %d, %d bits in blocks of %d, by levels %d", rows, columns, depth, bits,
-               block, by_levels);
+              block = least(16 << pick(0, 3), by_integers ? ops->integer_block : 128);
+    const int depth = by_integers ? pick(1, 2 * block + 9) : 8 * pick(1, block / 4 + 1);
+    start_case("%d x %d x %d, %d bits in blocks of %d, by integers %d", rows, columns, depth, bits,
+               block, by_integers);
     const Epilogue epilogue = {
         .residual = maybe_floats(rows * columns), .low = maybe_limit(-2), .high = maybe_limit(2)};
     // With 127 in every block, quantising these loses nothing.
     float *x = random_floats(rows * depth), *weights = random_floats(depth * width);
     EACH (r, rows)
         EACH (k, depth) x[r * depth + k] = (k % block ? pick(-127, 127) : 127) / 128.0f;
-    BlockProduct p = {
+    NBitsProduct p = {
         .layout = {.bits = bits,
                    .block = block,
                    .has_zeros = pick(0, 1),
@@ -61,13 +62,13 @@ static void test_product(const BlockGemmOps *ops, int rows, int columns, int bit
         .y = random_floats(rows * columns),
     };
     const char *panel = random_panel(&p.layout, width, weights);
-    if (by_levels) {
+    if (by_integers) {
         p.x_stride = p.layout.blocks * (sizeof(BlockHeader) + block);
         p.x = random_bytes(rows * p.x_stride);
         EACH (r, rows)
             ops->quantise(x + r * depth, depth, (char *)p.x + r * p.x_stride, block, bits);
     }
-    (by_levels ? ops->multiply_levels : ops->multiply_floats)(
+    (by_integers ? ops->multiply_quantised : ops->multiply_floats)(
         &p, panel, 0, rows, 0, random_bytes(2 * p.layout.panel_size));
     EACH (r, rows)
         EACH (n, columns) {
@@ -83,7 +84,7 @@ static void test_product(const BlockGemmOps *ops, int rows, int columns, int bit
 }
 
 void test_target(Isa isa, int extensions) {
-    const BlockGemmOps *ops = block_gemm_with(isa, extensions);
+    const NBitsGemmOps *ops = n_bits_gemm_with(isa, extensions);
     for (int bits = 4; bits <= 8; bits += 4)
         EACH (r, 4 * ops->tile_rows)
             EACH (n, ops->panel_width) {

@@ -6,20 +6,20 @@ from ortpy._kernels.runtime.core import Kernel, Packed
 
 def integer_block(bits: int, block: int) -> int: ...
 
-class BlockWeights(Packed):
+class NBitsWeights(Packed):
     def __init__(
         self,
-        levels: NDArray[Any],
+        quantised: NDArray[Any],
         scales: NDArray[Any],
         zeros: NDArray[Any] | None,
         bits: int,
         depth: int,
     ) -> None: ...
 
-class QuantiseBlocks(Kernel):
+class QuantiseForNBits(Kernel):
     def __init__(self, depth: int, block: int, bits: int) -> None: ...
 
-class BlockGemm(Kernel):
+class NBitsGemm(Kernel):
     def __init__(
-        self, weights: BlockWeights, bias: NDArray[Any] | None, quantised: bool
+        self, weights: NBitsWeights, bias: NDArray[Any] | None, quantised: bool
     ) -> None: ...

@@ -1,4 +1,4 @@
-# distutils: sources = kernels/native/micro/block_gemm.c
+# distutils: sources = kernels/native/micro/n_bits_gemm.c
 """Matrix products with block-quantised weights, which stay packed in memory."""
 
 from libc.stdint cimport int64_t
@@ -18,34 +18,34 @@ import numpy as np
 from ortpy._kernels import errors
 
 
-cdef extern from "micro/block_gemm.h" nogil:
+cdef extern from "micro/n_bits_gemm.h" nogil:
     ctypedef enum FactorType:
         FACTORS_FLOAT32, FACTORS_FLOAT16, FACTORS_BFLOAT16
     ctypedef struct BlockHeader:
         pass
-    ctypedef struct BlockLayout:
+    ctypedef struct NBitsLayout:
         int bits, block, has_zeros
         FactorType factors
         int64_t depth, blocks, columns, header_size, panel_size
-    ctypedef struct BlockProduct:
-        BlockLayout layout
+    ctypedef struct NBitsProduct:
+        NBitsLayout layout
         const char *x
         int64_t x_stride
         const float *bias
         const Epilogue *epilogue
         float *y
-    ctypedef struct BlockGemmOps:
+    ctypedef struct NBitsGemmOps:
         int panel_width, tile_rows, integer_bits, integer_block
         void (*quantise)(const float *, int64_t, char *, int, int) noexcept nogil
-        void (*multiply_levels)(const BlockProduct *, const char *, int64_t, int64_t, int64_t,
+        void (*multiply_quantised)(const NBitsProduct *, const char *, int64_t, int64_t, int64_t,
                                 char *) noexcept nogil
-        void (*multiply_floats)(const BlockProduct *, const char *, int64_t, int64_t, int64_t,
+        void (*multiply_floats)(const NBitsProduct *, const char *, int64_t, int64_t, int64_t,
                                 char *) noexcept nogil
-        void (*expand)(const BlockLayout *, const char *, float *, int64_t, int64_t) noexcept nogil
-    const BlockGemmOps *block_gemm_with(Isa isa, int extensions)
+        void (*expand)(const NBitsLayout *, const char *, float *, int64_t, int64_t) noexcept nogil
+    const NBitsGemmOps *n_bits_gemm_with(Isa isa, int extensions)
 
 
-cdef const BlockGemmOps *ops = block_gemm_with(active_isa(), active_extensions())
+cdef const NBitsGemmOps *ops = n_bits_gemm_with(active_isa(), active_extensions())
 
 cdef enum:
     EXPANDED_ROWS = 25  # from which float activations are faster with weights expanded to floats
@@ -77,27 +77,28 @@ cdef object by_panel(array):
     return array.reshape(-1, ops.panel_width, *array.shape[1:]).transpose(0, 2, 3, 1)
 
 
-cdef class BlockWeights(Packed):
-    """`levels` is uint8 [columns, blocks, bytes], and `scales` and `zeros` are [columns, blocks].
+cdef class NBitsWeights(Packed):
+    """`quantised` is uint8 [columns, blocks, bytes]; `scales` and `zeros` are [columns, blocks].
 
-    Without `zeros`, the zero point is the middle level.
+    Without `zeros`, the zero point is the middle value.
     """
-    cdef BlockLayout blocks
+    cdef NBitsLayout blocks
 
-    def __init__(self, levels, scales, zeros, int bits, int64_t depth):
-        cdef BlockLayout *m = &self.blocks
-        cdef int64_t size = levels.shape[2]
-        m.bits, m.depth, m.columns, m.blocks = bits, depth, levels.shape[0], levels.shape[1]
+    def __init__(self, quantised, scales, zeros, int bits, int64_t depth):
+        cdef NBitsLayout *m = &self.blocks
+        cdef int64_t size = quantised.shape[2]
+        m.bits, m.depth, m.columns, m.blocks = bits, depth, quantised.shape[0], quantised.shape[1]
         m.block = size * 8 // bits if bits in (4, 8) else 0
-        if m.block < 16 or m.block % 16 or not levels.size or m.blocks != ceil_div(depth, m.block):
-            raise errors.InvalidGraph(f"weights of shape {levels.shape} do not fit their depth")
+        if (m.block < 16 or m.block % 16 or not quantised.size
+                or m.blocks != ceil_div(depth, m.block)):
+            raise errors.InvalidGraph(f"weights of shape {quantised.shape} do not fit their depth")
         factors = [np.asarray(scales, np.float32)]
         if zeros is not None and (offsets := np.asarray(zeros, np.float32) - 2.0**(bits - 1)).any():
             factors.append(offsets)
             m.has_zeros = True
         m.factors, header = narrowest(np.stack(factors, -1))
         header = np.ascontiguousarray(by_panel(header))
-        words = by_panel(np.ascontiguousarray(levels).view(np.uint32))
+        words = by_panel(np.ascontiguousarray(quantised).view(np.uint32))
         m.header_size = header[0, 0].nbytes
         m.panel_size = m.blocks * (m.header_size + size * ops.panel_width)
         self.storage = Storage(len(words) * m.panel_size)
@@ -138,8 +139,8 @@ cdef void quantise_rows(void *context, int64_t begin, int64_t end, int worker) n
         ops.quantise(r.x + row * r.depth, r.depth, r.y + row * size, r.block, r.bits)
 
 
-cdef class QuantiseBlocks(Kernel):
-    """Turns the last axis into blocks of int8, as BlockGemm takes it for such weights."""
+cdef class QuantiseForNBits(Kernel):
+    """Turns the last axis into blocks of int8, as NBitsGemm takes it for such weights."""
     cdef Rows rows
 
     def __init__(self, int64_t depth, int block, int bits):
@@ -161,11 +162,11 @@ cdef class QuantiseBlocks(Kernel):
 
 
 cdef enum Method:
-    LEVELS, FLOATS, EXPANDED
+    INTEGERS, FLOATS, EXPANDED
 
 
 cdef struct Plan:
-    BlockProduct product
+    NBitsProduct product
     Method method
     const char *panels
     char *scratch
@@ -183,8 +184,8 @@ cdef void multiply(void *context, int64_t task, int worker) noexcept nogil:
         rows = share_of(p.rows, item // p.strips + 1, p.blocks) - row
         column = item % p.strips * p.width
         panel = p.panels + column // ops.panel_width * p.product.layout.panel_size
-        if p.method == LEVELS:
-            ops.multiply_levels(&p.product, panel, row, rows, column, scratch)
+        if p.method == INTEGERS:
+            ops.multiply_quantised(&p.product, panel, row, rows, column, scratch)
         elif p.method == FLOATS:
             ops.multiply_floats(&p.product, panel, row, rows, column, scratch)
         else:
@@ -193,7 +194,7 @@ cdef void multiply(void *context, int64_t task, int worker) noexcept nogil:
 
 cdef void multiply_expanded(Plan *p, const char *panel, int64_t row, int64_t rows, int64_t column,
                             float *scratch) noexcept nogil:
-    cdef BlockLayout *m = &p.product.layout
+    cdef NBitsLayout *m = &p.product.layout
     cdef const Epilogue *epilogue = p.product.epilogue
     cdef Matrix b = float_layout(m.depth, min(p.width, m.columns - column))
     cdef float *y = p.product.y + row * m.columns + column
@@ -211,15 +212,15 @@ cdef void multiply_expanded(Plan *p, const char *panel, int64_t row, int64_t row
         epilogue.whole(epilogue, y, m.columns, row, rows, column, b.columns)
 
 
-cdef class BlockGemm(Kernel):
-    """Takes float32, or with `quantised` the output of QuantiseBlocks."""
-    cdef BlockWeights weights
+cdef class NBitsGemm(Kernel):
+    """Takes float32, or with `quantised` the output of QuantiseForNBits."""
+    cdef NBitsWeights weights
     cdef bytes bias
-    cdef BlockProduct product
+    cdef NBitsProduct product
     cdef bint quantised
 
-    def __init__(self, BlockWeights weights not None, bias, bint quantised):
-        cdef BlockLayout m = weights.blocks
+    def __init__(self, NBitsWeights weights not None, bias, bint quantised):
+        cdef NBitsLayout m = weights.blocks
         if quantised and integer_block(m.bits, m.block) != m.block:
             raise errors.InvalidGraph("these weights cannot be multiplied with integers")
         padded = np.zeros(round_up(m.columns, ops.panel_width), np.float32)
@@ -231,7 +232,7 @@ cdef class BlockGemm(Kernel):
 
     cdef int prepare(self, Call *call) except -1 nogil:
         cdef Plan *p = <Plan *>call.plan
-        cdef BlockLayout *m = &self.product.layout
+        cdef NBitsLayout *m = &self.product.layout
         cdef Tensor *x = call.inputs[0]
         if self.quantised:
             expect_depth(x, UINT8, self.product.x_stride)
@@ -239,7 +240,7 @@ cdef class BlockGemm(Kernel):
             expect_depth(x, FLOAT32, m.depth)
         p.rows, p.width = span(x, 0, x.rank - 1), ops.panel_width
         if self.quantised:
-            p.method, p.worker_scratch = LEVELS, round_up(2 * m.panel_size, 64)
+            p.method, p.worker_scratch = INTEGERS, round_up(2 * m.panel_size, 64)
         elif p.rows < EXPANDED_ROWS and m.depth % 8 == 0:
             p.method, p.worker_scratch = FLOATS, 0
         else:
@@ -250,7 +251,7 @@ cdef class BlockGemm(Kernel):
 
     cdef int run(self, Call *call) except -1 nogil:
         cdef Plan *p = <Plan *>call.plan
-        cdef BlockLayout *m = &self.product.layout
+        cdef NBitsLayout *m = &self.product.layout
         cdef double products = <double>max(p.rows, 4) * m.depth * m.columns
         p.product, p.scratch = self.product, call.scratch
         p.panels = <char *>self.weights.storage.data

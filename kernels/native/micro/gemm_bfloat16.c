@@ -24,4 +24,4 @@ static void round_values(uint16_t *to, const float *from, int64_t count) {
     for (; i < count; i++) to[i] = float_to_bfloat16(from[i]);
 }
 
-const PairOps TARGETED(gemm_pairs) = {panel, round_values};
+const Bfloat16Ops TARGETED(gemm_bfloat16) = {panel, round_values};
