@@ -11,6 +11,9 @@ from ortpy._kernels.runtime.core cimport (
     CPU_BFLOAT16, Isa, Storage, active_extensions, active_isa, ceil_div, checked_product, now,
     parallel_for, round_up,
 )
+from ortpy._kernels.gemm.tiling cimport (
+    Piece, Tiling, next_piece, share_pieces, start_task, task_count,
+)
 
 import numpy as np
 
@@ -254,21 +257,29 @@ cdef Product product(const float *a, int64_t a_stride, int64_t rows, const Matri
                    NULL)
 
 
-# A task is a block of rows times a run of panels of one group.
-cdef struct Tiling:
+cdef struct Schedule:
     const Product *product
+    Tiling tiling
     int64_t tap_depth
-    int64_t slab  # how much of the depth is taken through all of a task's panels at a time
-    int64_t row_blocks, panel_runs
+    int64_t slab  # how much of the depth is taken through all of a piece's panels at a time
     bint resident  # the weights stay in the L2 cache, so it is rows that are fetched ahead
 
 
 cdef inline int64_t even_part(int64_t total, int64_t limit) noexcept nogil:
+    """The size of the fewest equal parts that are within the limit."""
     return total if total <= limit else ceil_div(total, ceil_div(total, limit))
 
 
-cdef Tiling tile(const Product *p, int threads) noexcept nogil:
-    cdef Tiling t = Tiling(p, p.b.depth // p.taps, p.b.depth, 1, 1, False)
+cdef Schedule schedule(const Product *p, int threads) noexcept nogil:
+    """Chooses what stays in the L2 cache. With 1 MB of it:
+
+    [3136, 64] times [64, 256]: the weights (64 KB) stay, and blocks of 24 rows pass.
+    [197, 768] times [768, 3072]: each of 2 blocks of rows (300 KB) stays while the weights pass.
+    [197, 3072] times [3072, 768]: 2 blocks again, as lower ones would wait for their weights. They
+    fit only with the depth cut into 3 slabs of 1024.
+    """
+    cdef Schedule t
+    t.product, t.tap_depth, t.slab, t.resident = p, p.b.depth // p.taps, p.b.depth, False
     cdef int64_t panels = panel_count(&p.b), rows = min(p.rows, MAX_ROWS), most
     cdef int64_t row_floats = p.groups * (t.tap_depth + 2 * p.b.columns)
     cdef bint many_rows = (p.first_row + p.rows) * row_floats > 2 * STREAMED_FLOATS
@@ -283,31 +294,34 @@ cdef Tiling tile(const Product *p, int threads) noexcept nogil:
         # Fewer rows first: cutting the depth sends the sums through memory.
         rows = even_part(p.rows, min(rows, max(A_FLOATS // t.slab, MIN_ROWS) * 9 // 8))
         t.slab = round_up(even_part(t.slab, A_FLOATS * 5 // 4 // rows), 16)
-    t.row_blocks = ceil_div(p.rows, rows)
-
-    # Few rows take as long as the weights take to arrive.
-    cdef double work = <double>max(p.rows, 8) * p.b.depth * max(p.b.columns, 8) * p.groups
-    cdef int64_t tasks = <int64_t>min(work / MIN_TASK_MULTIPLY_ADDS, 4.0 * threads)
-    if threads == 1 or tasks < 2:
-        return t
-    tasks = ceil_div(round_up(tasks, threads), p.groups)
-    # Threads that share out rows each read all the weights, and the other way round.
-    if 2 * p.rows >= p.b.columns * min(p.taps, 3) or panels < min(threads, tasks):
-        t.row_blocks = max(t.row_blocks, min(tasks, ceil_div(p.rows, 2 * ROW_STEP)))
-        t.row_blocks = min(round_up(t.row_blocks, threads), ceil_div(p.rows, ops.tile_rows))
-        if t.row_blocks >= threads:
-            return t
-    t.panel_runs = min(panels, ceil_div(tasks, t.row_blocks))
-    if t.panel_runs < panels < 4 * t.panel_runs and t.slab >= p.b.depth:
-        t.panel_runs = panels  # runs this short would be uneven
+    t.tiling = Tiling(p.rows, ops.tile_rows, ceil_div(p.rows, rows), p.groups, panels, 1)
+    if threads > 1:
+        share_work(&t, threads)
+    if t.resident or p.rows >= 4 * ROW_STEP * t.tiling.row_blocks:
+        t.tiling.row_step = ROW_STEP
     return t
 
 
-cdef inline int64_t row_boundary(const Tiling *t, int64_t block) noexcept nogil:
-    cdef int64_t rows = t.product.rows
-    cdef bint coarse = t.resident or rows >= 4 * ROW_STEP * t.row_blocks
-    cdef int64_t step = ROW_STEP if coarse else ops.tile_rows
-    return min(rows, ceil_div(rows, step) * block // t.row_blocks * step)
+cdef void share_work(Schedule *t, int threads) noexcept nogil:
+    cdef const Product *p = t.product
+    cdef Tiling *cut = &t.tiling
+    # Few rows take as long as the weights take to arrive.
+    cdef double work = <double>max(p.rows, 8) * p.b.depth * max(p.b.columns, 8) * p.groups
+    cdef int64_t tasks = task_count(work, threads, MIN_TASK_MULTIPLY_ADDS, MIN_TASK_MULTIPLY_ADDS)
+    if tasks < 2:
+        return
+    tasks = ceil_div(round_up(tasks, threads), p.groups)
+    # Threads that share out rows each read all the weights, and the other way round.
+    if 2 * p.rows >= p.b.columns * min(p.taps, 3) or cut.panels < min(threads, tasks):
+        cut.row_blocks = max(cut.row_blocks, min(tasks, ceil_div(p.rows, 2 * ROW_STEP)))
+        cut.row_blocks = min(round_up(cut.row_blocks, threads), ceil_div(p.rows, ops.tile_rows))
+        if cut.row_blocks >= threads:
+            share_pieces(cut, 1)
+            return
+    cdef int64_t runs = ceil_div(tasks, cut.row_blocks)
+    if cut.panels < 4 * runs and t.slab >= p.b.depth:
+        runs = cut.panels  # runs this short would be uneven
+    share_pieces(cut, runs)
 
 
 cdef struct Workspace:
@@ -317,33 +331,31 @@ cdef struct Workspace:
 
 
 cdef void run_task(void *context, int64_t task, int worker) noexcept nogil:
-    cdef const Tiling *t = <Tiling *>context
+    cdef const Schedule *t = <Schedule *>context
+    cdef Piece piece = start_task(&t.tiling, task)
     cdef Workspace space
     cdef float small[WIDENED_FLOATS + 16]
     cdef void *large = NULL
     # Many rows gain more from long blocks than from having the widened weights in the L1 cache.
-    if t.product.b.format != FORMAT_FLOAT32 and t.product.rows > 2 * ROW_STEP * t.row_blocks:
+    if t.product.b.format != FORMAT_FLOAT32 and t.tiling.rows > 2 * ROW_STEP * t.tiling.row_blocks:
         large = malloc(4 * BLOCK_FLOATS + 64)
     space.widened = <float *>round_up(<int64_t>(large if large != NULL else <void *>&small[0]), 64)
     space.widened_floats = BLOCK_FLOATS if large != NULL else WIDENED_FLOATS
-    run_panels(t, task, &space)
+    while next_piece(&t.tiling, &piece):
+        run_piece(t, &piece, &space)
     free(large)
 
 
-cdef void run_panels(const Tiling *t, int64_t task, Workspace *space) noexcept nogil:
+cdef void run_piece(const Schedule *t, const Piece *piece, Workspace *space) noexcept nogil:
     cdef const Product *p = t.product
-    cdef int64_t run = task % t.panel_runs, group = task // t.panel_runs % p.groups
-    cdef int64_t block = task // t.panel_runs // p.groups, panels = panel_count(&p.b)
-    cdef int64_t row = row_boundary(t, block), rows = row_boundary(t, block + 1) - row
-    cdef int64_t first = panels * run // t.panel_runs, last = panels * (run + 1) // t.panel_runs
+    cdef int64_t row = piece.row, rows = piece.rows, group = piece.group
+    cdef int64_t first = piece.first_panel, last = piece.end_panel, panels = t.tiling.panels
     cdef int64_t begin = 0, end, index
     cdef const float **table = space.table
     cdef Matrix matrix = p.b, part
     cdef Panel panel
     cdef Lookahead ahead
     cdef const char *upcoming
-    if rows == 0:
-        return
     matrix.data = <char *>matrix.data + group * packed_size(&matrix)
     panel.rows, panel.a_stride, panel.c_stride = rows, p.a_stride, p.c_stride
     panel.ahead, panel.is_cold, ahead.count, ahead.pace = &ahead, not t.resident, 0, 0
@@ -362,7 +374,7 @@ cdef void run_panels(const Tiling *t, int64_t task, Workspace *space) noexcept n
                 upcoming = weights_at(&matrix, first, end)
             elif p.next_weights != NULL:
                 upcoming = <const char *>p.next_weights
-            elif block + 1 < t.row_blocks and p.groups == 1:
+            elif row + rows < p.rows and p.groups == 1:
                 upcoming = <const char *>matrix.data
             else:
                 upcoming = <const char *>matrix.data + packed_size(&matrix)
@@ -373,7 +385,7 @@ cdef void run_panels(const Tiling *t, int64_t task, Workspace *space) noexcept n
             return
 
 
-cdef void fetch_next_rows(const Tiling *t, Lookahead *ahead, const float **table, int64_t row,
+cdef void fetch_next_rows(const Schedule *t, Lookahead *ahead, const float **table, int64_t row,
                           int64_t rows, int64_t work) noexcept nogil:
     cdef const Product *p = t.product
     cdef int64_t after = (row + rows) * p.c_stride
@@ -395,7 +407,7 @@ cdef inline const char *weights_at(const Matrix *matrix, int64_t index, int64_t 
     return <const char *>part.data + k * stored_width(&part, part.columns) * element_bytes(&part)
 
 
-cdef void run_panel(const Tiling *t, Panel *panel, const Matrix *part, Workspace *space,
+cdef void run_panel(const Schedule *t, Panel *panel, const Matrix *part, Workspace *space,
                     int64_t group, int64_t row, int64_t column, int64_t begin, int64_t end,
                     const char *upcoming) noexcept nogil:
     """Takes one panel from `begin` to `end` of the depth, in blocks that stay close to the core."""
@@ -462,19 +474,17 @@ cdef void run_panel(const Tiling *t, Panel *panel, const Matrix *part, Workspace
 
 
 cdef void multiply(const Call *call, const Product *p) noexcept nogil:
-    cdef Tiling t
+    cdef Schedule t
     if p.rows and p.b.columns:
-        t = tile(p, call.threads)
-        parallel_for(call, t.row_blocks * p.groups * t.panel_runs, run_task, &t)
+        t = schedule(p, call.threads)
+        parallel_for(call, t.tiling.tasks, run_task, &t)
 
 
 cdef void multiply_alone(const Product *p) noexcept nogil:
-    cdef Tiling t
-    cdef int64_t task
+    cdef Schedule t
     if p.rows and p.b.columns:
-        t = tile(p, 1)
-        for task in range(t.row_blocks * p.groups):
-            run_task(&t, task, 0)
+        t = schedule(p, 1)
+        run_task(&t, 0, 0)
 
 
 cdef void multiply_series(const float *a, int64_t a_stride, int64_t a_step, int64_t rows,

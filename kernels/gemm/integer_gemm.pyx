@@ -15,8 +15,11 @@ from ortpy._kernels.runtime.core cimport (
 from ortpy._kernels.gemm.integer_weights cimport (
     EXCESS_WINDOW, POSITIONS, WORD, Format, Packer, IntegerWeights,
 )
+from ortpy._kernels.gemm.tiling cimport (
+    Piece, Tiling, block_rows, next_piece, share_items, start_task, task_count, tiling,
+)
 from ortpy._kernels.tensor.quantise cimport (
-    ByteSum, QuantRange, byte_sum, expect_one, flip_of, read_range, shape_columns, share_of,
+    ByteSum, QuantRange, byte_sum, expect_one, flip_of, read_range, shape_columns,
 )
 from ortpy._kernels.conv.window cimport MAX_SPATIAL, Axis, Geometry, Window, shape_output
 
@@ -61,7 +64,7 @@ cdef extern from "micro/integer_gemm.h" nogil:
         void (*multiply)(const IntegerProduct *, const IntegerBlock *) noexcept nogil
         void (*transform_tiles)(const Winograd *, const IntegerBlock *) noexcept nogil
         void (*multiply_winograd)(const IntegerProduct *, const Winograd *,
-                                 const IntegerBlock *) noexcept nogil
+                                  const IntegerBlock *) noexcept nogil
         void (*convert)(const uint8_t *, uint8_t *, int64_t, int, int) noexcept nogil
         void (*fill)(uint8_t *, int64_t, int, int) noexcept nogil
         void (*sum_rows)(const IntegerProduct *, const IntegerBlock *, int64_t) noexcept nogil
@@ -95,9 +98,7 @@ cdef enum:
     CACHED_WEIGHTS = 320 << 10  # bytes that stay in the second-level cache between blocks
     CACHED_ROWS = 512 << 10  # bytes of activations that stay there between panels
     TASK_STEPS = 6000  # vector multiply-adds that are worth handing to another thread
-    # Shorter work is one task a thread, so that each finds its rows in its own cache. Longer work
-    # is cut finer, which evens out the threads' speeds.
-    LONG_TASK_STEPS = 3000000
+    LONG_TASK_STEPS = 3000000  # and those beyond which smaller tasks even out their speeds
 
 
 cdef struct Plan:
@@ -115,7 +116,8 @@ cdef struct Plan:
     uint8_t *x
     const char *panels
     const int64_t *panel_starts
-    int64_t rows, blocks, groups, group_panels, tasks, steps
+    Tiling tiling
+    int64_t rows, groups, group_panels, steps
     int64_t group_channels, group_columns, run_length
 
 
@@ -182,46 +184,44 @@ cdef void point_at_rows(const Plan *p, int64_t row, int64_t rows, const uint8_t 
 
 
 cdef void multiply(void *context, int64_t task, int worker) noexcept nogil:
-    """Work is numbered by block of rows, then by group, then by panel."""
     cdef Plan *p = <Plan *>context
     cdef const uint8_t *x[MOST_ROWS]
     cdef int32_t row_sums[MOST_ROWS]
     cdef IntegerBlock block
     cdef Winograd winograd = p.winograd
-    cdef int64_t panels = p.groups * p.group_panels, tiles = ceil_div(p.rows, ops.tile_rows)
-    cdef int64_t begin = share_of(p.blocks * panels, task, p.tasks)
-    cdef int64_t item, index, group, first
+    cdef Piece piece = start_task(&p.tiling, task)
+    cdef int64_t index, first
+    cdef const int64_t *starts
     block.x, block.row_sums = x, row_sums
-    for item in range(begin, share_of(p.blocks * panels, task + 1, p.tasks)):
-        index, group = item // panels, item % panels // p.group_panels
-        first = item % p.group_panels * ops.panel_width
-        if item == begin or item % panels == 0:
-            block.row = share_of(tiles, index, p.blocks) * ops.tile_rows
-            block.rows = min(share_of(tiles, index + 1, p.blocks) * ops.tile_rows, p.rows)
-            block.rows -= block.row
+    while next_piece(&p.tiling, &piece):
+        if piece.has_new_rows:
+            block.row, block.rows = piece.row, piece.rows
             point_at_rows(p, block.row, block.rows, x)
             if p.by_winograd:
                 winograd.inputs = p.winograd.inputs + worker * p.worker_scratch
                 winograd.products = (winograd.inputs
                                      + block.rows * POSITIONS * winograd.position_size)
                 ops.transform_tiles(&winograd, &block)
-        block.column = group * p.group_columns + first
-        block.columns = min(ops.panel_width, p.group_columns - first)
-        if p.by_winograd:
-            block.panel = p.panels + first * p.steps * WORD
-            ops.multiply_winograd(&p.product, &winograd, &block)
-            continue
-        block.panel = p.panels + p.panel_starts[item % panels]
-        block.panel_size = p.panel_starts[item % panels + 1] - p.panel_starts[item % panels]
-        block.shift = first if p.product.depthwise else group * p.group_channels * p.value_size
-        if p.product.weight_zeros and (item == begin or first == 0):
-            ops.sum_rows(&p.product, &block, p.run_length)
-        ops.multiply(&p.product, &block)
+        for index in range(piece.first_panel, piece.end_panel):
+            first = index * ops.panel_width
+            block.column = piece.group * p.group_columns + first
+            block.columns = min(ops.panel_width, p.group_columns - first)
+            if p.by_winograd:
+                block.panel = p.panels + first * p.steps * WORD
+                ops.multiply_winograd(&p.product, &winograd, &block)
+                continue
+            starts = p.panel_starts + piece.group * p.group_panels + index
+            block.panel, block.panel_size = p.panels + starts[0], starts[1] - starts[0]
+            block.shift = piece.group * p.group_channels * p.value_size
+            if p.product.depthwise:
+                block.shift = first
+            if p.product.weight_zeros and index == piece.first_panel:
+                ops.sum_rows(&p.product, &block, p.run_length)
+            ops.multiply(&p.product, &block)
 
 
 cdef int64_t divide_work(Plan *p, int threads) noexcept nogil:
     """Returns the most rows in a block."""
-    cdef int64_t tiles = ceil_div(p.rows, ops.tile_rows), panels = p.groups * p.group_panels
     cdef double steps = <double>max(p.rows, 8) * (p.steps + 8) * p.product.columns / ops.lanes
     cdef bint weights_stay = p.steps * WORD * p.product.columns <= CACHED_WEIGHTS
     cdef int64_t rows = FEW_ROWS
@@ -229,14 +229,11 @@ cdef int64_t divide_work(Plan *p, int threads) noexcept nogil:
         rows = FEW_TILES if weights_stay else MOST_TILES * min(threads, 2)
     elif not weights_stay:
         rows = min(max(CACHED_ROWS // (p.geometry.channels * p.value_size), FEW_ROWS), MOST_ROWS)
-    p.tasks = <int64_t>max(min(steps / TASK_STEPS, <double>threads), 1.0)
-    if threads > 1 and weights_stay:
-        p.tasks *= <int64_t>min(steps / threads / LONG_TASK_STEPS + 1, 4.0)
-    p.blocks = ceil_div(tiles, rows // ops.tile_rows)
-    while p.blocks < tiles and p.blocks * panels % p.tasks and p.blocks * panels < 8 * p.tasks:
-        p.blocks += 1
-    p.tasks = min(p.tasks, p.blocks * panels)
-    return ceil_div(tiles, p.blocks) * ops.tile_rows
+    # Finer tasks would read weights that do not stay in cache more often.
+    cdef double ample = LONG_TASK_STEPS if weights_stay else steps
+    p.tiling = tiling(p.rows, ops.tile_rows, rows, p.groups, p.group_panels)
+    share_items(&p.tiling, task_count(steps, threads, TASK_STEPS, ample), 8)
+    return block_rows(&p.tiling)
 
 
 cdef bint suits_winograd(const Geometry *g) noexcept nogil:
@@ -407,7 +404,7 @@ cdef class IntegerGemm(Kernel):
         if p.staged_bytes:
             p.x = p.winograd.inputs + call.threads * p.worker_scratch
             stage(call, p)
-        parallel_for(call, p.tasks, multiply, p)
+        parallel_for(call, p.tiling.tasks, multiply, p)
         return 0
 
 

@@ -11,7 +11,10 @@ from ortpy._kernels.runtime.core cimport (
 from ortpy._kernels.gemm.float_gemm cimport (
     Matrix, Product, layout as float_layout, multiply_alone, product,
 )
-from ortpy._kernels.tensor.quantise cimport shape_columns, share_of
+from ortpy._kernels.gemm.tiling cimport (
+    Piece, Tiling, next_piece, share_items, start_task, task_count, tiling,
+)
+from ortpy._kernels.tensor.quantise cimport shape_columns
 
 import numpy as np
 
@@ -38,7 +41,7 @@ cdef extern from "micro/n_bits_gemm.h" nogil:
         int panel_width, tile_rows, integer_bits, integer_block
         void (*quantise)(const float *, int64_t, char *, int, int) noexcept nogil
         void (*multiply_quantised)(const NBitsProduct *, const char *, int64_t, int64_t, int64_t,
-                                char *) noexcept nogil
+                                   char *) noexcept nogil
         void (*multiply_floats)(const NBitsProduct *, const char *, int64_t, int64_t, int64_t,
                                 char *) noexcept nogil
         void (*expand)(const NBitsLayout *, const char *, float *, int64_t, int64_t) noexcept nogil
@@ -170,26 +173,26 @@ cdef struct Plan:
     Method method
     const char *panels
     char *scratch
-    int64_t worker_scratch, rows, blocks, width, strips, tasks
+    Tiling tiling  # its panels are `width` columns wide
+    int64_t worker_scratch, rows, width
 
 
 cdef void multiply(void *context, int64_t task, int worker) noexcept nogil:
-    """Work is numbered by block of rows, then by strip of `width` columns."""
     cdef Plan *p = <Plan *>context
     cdef char *scratch = p.scratch + worker * p.worker_scratch
-    cdef int64_t items = p.blocks * p.strips, item, row, rows, column
+    cdef Piece piece = start_task(&p.tiling, task)
+    cdef int64_t index, column
     cdef const char *panel
-    for item in range(share_of(items, task, p.tasks), share_of(items, task + 1, p.tasks)):
-        row = share_of(p.rows, item // p.strips, p.blocks)
-        rows = share_of(p.rows, item // p.strips + 1, p.blocks) - row
-        column = item % p.strips * p.width
-        panel = p.panels + column // ops.panel_width * p.product.layout.panel_size
-        if p.method == INTEGERS:
-            ops.multiply_quantised(&p.product, panel, row, rows, column, scratch)
-        elif p.method == FLOATS:
-            ops.multiply_floats(&p.product, panel, row, rows, column, scratch)
-        else:
-            multiply_expanded(p, panel, row, rows, column, <float *>scratch)
+    while next_piece(&p.tiling, &piece):
+        for index in range(piece.first_panel, piece.end_panel):
+            column = index * p.width
+            panel = p.panels + column // ops.panel_width * p.product.layout.panel_size
+            if p.method == INTEGERS:
+                ops.multiply_quantised(&p.product, panel, piece.row, piece.rows, column, scratch)
+            elif p.method == FLOATS:
+                ops.multiply_floats(&p.product, panel, piece.row, piece.rows, column, scratch)
+            else:
+                multiply_expanded(p, panel, piece.row, piece.rows, column, <float *>scratch)
 
 
 cdef void multiply_expanded(Plan *p, const char *panel, int64_t row, int64_t rows, int64_t column,
@@ -257,12 +260,10 @@ cdef class NBitsGemm(Kernel):
         p.panels = <char *>self.weights.storage.data
         p.product.x, p.product.y = <char *>call.inputs[0].data, <float *>call.outputs[0].data
         p.product.epilogue = call.epilogue
-        p.strips = ceil_div(m.columns, p.width)
-        p.tasks = <int64_t>max(min(products / TASK_PRODUCTS, <double>call.threads), 1.0)
-        if call.threads > 1:
-            p.tasks *= <int64_t>min(products / call.threads / LONG_TASK_PRODUCTS + 1, 4.0)
-        p.blocks = ceil_div(p.rows, max(CACHED_ROWS // p.product.x_stride, FEWEST_ROWS))
-        p.blocks = max(p.blocks, min(ceil_div(p.tasks, p.strips), p.rows // ops.tile_rows))
-        p.tasks = min(p.tasks, p.blocks * p.strips)
-        parallel_for(call, p.tasks, multiply, p)
+        cdef int64_t most_rows = max(CACHED_ROWS // p.product.x_stride, FEWEST_ROWS)
+        p.tiling = tiling(p.rows, ops.tile_rows, round_up(most_rows, ops.tile_rows), 1,
+                          ceil_div(m.columns, p.width))
+        share_items(&p.tiling,
+                    task_count(products, call.threads, TASK_PRODUCTS, LONG_TASK_PRODUCTS), 1)
+        parallel_for(call, p.tiling.tasks, multiply, p)
         return 0
