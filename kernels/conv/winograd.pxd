@@ -27,6 +27,7 @@ cdef class WinogradWeights(Packed):
 cdef class Winograd:
     cdef FloatWeights direct
     cdef int64_t taps
+    cdef bint must_be_exact
     cdef list forms
     cdef const float *transformed[FORM_COUNT]
 

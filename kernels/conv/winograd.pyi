@@ -6,7 +6,7 @@ from ortpy._kernels.runtime.core import Packed
 
 def winograd_form(
     window: Window, sizes: Sequence[int], inputs: int, outputs: int
-) -> int | None: ...
+) -> tuple[int | None, float]: ...
 
 class WinogradWeights(Packed):
     form: int

@@ -4,6 +4,10 @@
 Transformed weights are up to four times as large, so whether a form pays depends on the input's
 size. The plan holds the form that its sizes call for. If a call's sizes call for another, that
 form's weights are made then.
+
+The transforms mix all the pixels of a tile, and so their rounding errors. Two things are therefore
+convolved directly: a tile in which some output sees only values far below the largest (beside a
+no-data pixel, in a mask's hole), and a layer whose filters select or count.
 """
 
 from libc.math cimport INFINITY
@@ -14,6 +18,7 @@ from ortpy._kernels.runtime.core cimport (
     FLOAT32, MAX_RANK, Epilogue, Isa, Storage, Tensor, active_isa, ceil_div, checked_product,
     parallel_for, round_up, set_shape,
 )
+from ortpy._kernels.gemm.exact_weights cimport has_exact_column
 from ortpy._kernels.gemm.float_gemm cimport (
     Lookahead, Matrix, Product, l2_cache_bytes, look_ahead, multiply_alone, multiply_series,
     packed_size, panel_count, panels_of, product, vector_lanes,
@@ -41,7 +46,7 @@ cdef extern from "micro/winograd.h" nogil:
         float slope, low, high
 
     ctypedef struct WinogradOps:
-        int (*input)(const Transform *) noexcept nogil
+        int64_t (*input)(const Transform *, const Patch *, char *) noexcept nogil
         void (*output)(const Transform *) noexcept nogil
         void (*combine)(float *, const float *, const float *, int, int64_t) noexcept nogil
 
@@ -75,6 +80,7 @@ cdef enum:
     MAX_DILATION = 32
     MIN_CHANNELS = 8
     MIN_BLOCK = 24  # a multiple of every register tile's height
+    DIRECT_ROWS = 48  # outputs of uneven tiles that are convolved at a time
 
 # The cost model's constants.
 cdef double WEIGHT_BYTES_PER_CYCLE = 3.7
@@ -90,6 +96,12 @@ cdef inline int64_t form_size(const Matrix *direct, int64_t taps, int64_t points
     return direct.depth // taps * round_up(direct.columns, LANES) * points
 
 
+cdef double form_cycles(const Filtering *f, const Tiles *tiles) noexcept nogil:
+    cdef int64_t points = point_count(tiles)
+    cdef int64_t vectors = ceil_div(f.inputs, LANES) + ceil_div(f.outputs, LANES)
+    return cycles(f, tiles.count, points) + TRANSFORM_CYCLES * tiles.count * points * vectors
+
+
 cdef int cheapest_form(const Filtering *f, const Tiles *tiles, int64_t batch,
                        int most_points) noexcept nogil:
     """Or -1, if direct convolution of `batch` samples is cheaper. `tiles` needs its axes set."""
@@ -101,9 +113,7 @@ cdef int cheapest_form(const Filtering *f, const Tiles *tiles, int64_t batch,
         if (FORMS[form].is_square == tiles.is_square and FORMS[form].taps == tiles.x.taps
                 and FORMS[form].points <= most_points):
             cut_into_tiles(&candidate, FORMS[form].points, images)
-            cost = cycles(f, candidate.count, point_count(&candidate))
-            cost += (TRANSFORM_CYCLES * candidate.count * point_count(&candidate)
-                     * (ceil_div(f.inputs, LANES) + ceil_div(f.outputs, LANES)))
+            cost = form_cycles(f, &candidate)
             if cost < least:
                 chosen, least = form, cost
     return chosen
@@ -127,7 +137,10 @@ cdef int choose_form(const Filtering *f, Tiles *tiles) noexcept nogil:
 
 
 def winograd_form(Window window not None, sizes, int64_t inputs, int64_t outputs):
-    """The form for one sample of these spatial sizes, or None. Channels are those of a group."""
+    """For one sample of these spatial sizes: the form or None, and its estimated speed-up.
+
+    Channels are those of a group.
+    """
     cdef int64_t shape[MAX_RANK]
     cdef Tensor x
     cdef Filtering f
@@ -138,17 +151,38 @@ def winograd_form(Window window not None, sizes, int64_t inputs, int64_t outputs
     window.resolve(&x, NULL, &f.geometry)
     f.inputs, f.outputs = inputs, outputs
     form = choose_form(&f, &tiles) if f.geometry.output_pixels else -1
-    return form if form >= 0 else None
+    if form < 0:
+        return None, 1.0
+    return form, cycles(&f, f.geometry.output_pixels, f.geometry.taps) / form_cycles(&f, &tiles)
+
+
+cdef bint has_exact_filter(FloatWeights direct) noexcept nogil:
+    cdef Matrix matrix = direct.matrix, panel
+    cdef int64_t index, _
+    for _ in range(direct.count):
+        for index in range(panel_count(&matrix)):
+            panel = panels_of(&matrix, index, index + 1)
+            if has_exact_column(<float *>panel.data, panel.depth, panel.columns,
+                                round_up(panel.columns, LANES), 1):
+                return True
+        matrix.data = <char *>matrix.data + packed_size(&matrix)
+    return False
 
 
 cdef class WinogradWeights(Packed):
-    """Filters transformed for one form: [group, panel, point, input channel, panel's columns]."""
+    """Filters transformed for one form: [group, panel, point, input channel, panel's columns].
+
+    Filters that must stay exact are not transformed: the storage is then empty.
+    """
 
     def __init__(self, FloatWeights direct not None, int taps, int form):
         cdef float factors[36][25]
         cdef Matrix matrix = direct.matrix, panel
         cdef int64_t size, index, point, _
         self.form = range(FORM_COUNT)[form]
+        if has_exact_filter(direct):
+            self.storage = Storage(0)
+            return
         rows = filter_transform(FORMS[self.form].points, FORMS[self.form].taps)
         if FORMS[self.form].is_square:
             rows = [[a * b for a in down for b in across] for across in rows for down in rows]
@@ -182,18 +216,21 @@ cdef class Winograd:
             self.keep(expected)
 
     cdef int keep(self, WinogradWeights weights) except -1:
-        if self.transformed[weights.form] == NULL:  # another call may have been quicker
+        if weights.storage.size == 0:
+            self.must_be_exact = True
+        elif self.transformed[weights.form] == NULL:  # another call may have been quicker
             self.forms.append(weights)
             store_pointer(&self.transformed[weights.form], <float *>weights.storage.data)
         return 0
 
     cdef int prepare(self, Call *call, const Filtering *f, Tiles *tiles) except -1 nogil:
         cdef int form = choose_form(f, tiles)
-        if form < 0:
-            return 0
-        if load_pointer(&self.transformed[form]) == NULL:
+        if form >= 0 and not self.must_be_exact and load_pointer(&self.transformed[form]) == NULL:
             with gil:
                 self.keep(WinogradWeights(self.direct, self.taps, form))
+        if form < 0 or self.must_be_exact:
+            tiles.points = 0
+            return 0
         tiles.weights = self.transformed[form]
         divide_work(tiles, f, &self.direct.matrix, self.direct.count, call.threads)
         call.scratch_size = checked_product(4 * worker_floats(tiles, f, &self.direct.matrix),
@@ -289,8 +326,9 @@ cdef inline int64_t point_step(const Tiles *tiles, int64_t channels) noexcept no
 
 cdef int64_t worker_floats(const Tiles *tiles, const Filtering *f,
                            const Matrix *matrix) noexcept nogil:
+    """The transformed inputs, one panel's products, then room for `convolve_directly`."""
     cdef int64_t point = point_step(tiles, f.inputs) + point_step(tiles, matrix.width)
-    return max(point_count(tiles) * point, round_up(tiles.outputs * matrix.depth, 16))
+    return point_count(tiles) * point + DIRECT_ROWS * (matrix.depth + matrix.columns)
 
 
 cdef struct Job:
@@ -341,11 +379,12 @@ cdef void run_task(void *context, int64_t task, int worker) noexcept nogil:
     cdef const Epilogue *epilogue = job.call.epilogue
     cdef int64_t run = task % t.panel_runs, group = task // t.panel_runs % job.groups
     cdef int64_t first = task // t.panel_runs // job.groups * t.block
-    cdef int64_t count = min(t.block, t.count - first), points = point_count(t), index, column
+    cdef int64_t count = min(t.block, t.count - first), points = point_count(t), index
     cdef int64_t panels = panel_count(job.matrix), channels = f.outputs * job.groups
     cdef int64_t begin = panels * run // t.panel_runs, end = panels * (run + 1) // t.panel_runs
     cdef Patch inputs[MAX_BLOCK]
     cdef Patch outputs[MAX_BLOCK]
+    cdef char is_even[MAX_BLOCK]
     find_patches(job, first, count, inputs, outputs)
 
     cdef Transform spread, gather
@@ -358,56 +397,92 @@ cdef void run_task(void *context, int64_t task, int worker) noexcept nogil:
     spread.channels, spread.tile_step = f.inputs, round_up(f.inputs, LANES)
     spread.transformed = <float *>job.call.scratch + worker * worker_floats(t, f, job.matrix)
     spread.point_step = point_step(t, f.inputs)
-    cdef bint is_finite = ops.input(&spread)
+    cdef int64_t even = ops.input(&spread, outputs, is_even)
 
     gather.patches, gather.tile_step = outputs, job.matrix.width
     gather.step_y, gather.step_x = t.x.output * channels, t.x.dilation * channels
     gather.transformed = spread.transformed + points * spread.point_step
     gather.point_step = point_step(t, job.matrix.width)
-    gather.residual, gather.low, gather.high = NULL, -INFINITY, INFINITY
+    if even < count:
+        aim_at_columns(job, &gather, group, begin, end)
+        convolve_directly(job, &spread, &gather, is_even, group, begin, end)
+        gather.count = 0
+        for index in range(count):
+            outputs[gather.count] = outputs[index]
+            gather.count += is_even[index]
+
     cdef Matrix panel = job.matrix[0]
     panel.depth = f.inputs
     cdef const float *weights = t.weights + group * form_size(&panel, 1, points)
     cdef Lookahead ahead
     fetch_ahead(job, &ahead, first, count, (end - begin) * points * count * f.inputs)
     for index in range(begin, end):
-        column = group * f.outputs + index * panel.width
-        panel.columns = gather.channels = min(panel.width, f.outputs - index * panel.width)
-        gather.pixels = <float *>job.call.outputs[0].data + column
-        gather.bias = f.bias + column if f.bias != NULL else NULL
-        if epilogue != NULL:
-            gather.residual = epilogue.residual + column if epilogue.residual != NULL else NULL
-            gather.low, gather.high = epilogue.low, epilogue.high
-        if is_finite:
+        aim_at_columns(job, &gather, group, index, index + 1)
+        if even:
+            panel.columns = gather.channels
             panel.data = <void *>(weights + index * panel.width * f.inputs * points)
-            multiply_series(spread.transformed, spread.tile_step, spread.point_step, count, &panel,
+            multiply_series(spread.transformed, spread.tile_step, spread.point_step, even, &panel,
                             gather.transformed, gather.point_step, points, &ahead, not t.resident)
             ops.output(&gather)
-        else:
-            convolve_directly(job, &spread, &gather, group, index)
         if epilogue != NULL and epilogue.rest != NULL:
-            finish_tiles(job, first, first + count, column, gather.channels)
+            finish_tiles(job, first, first + count, group * f.outputs + index * panel.width,
+                         gather.channels)
+
+
+cdef void aim_at_columns(const Job *job, Transform *gather, int64_t group, int64_t begin,
+                         int64_t end) noexcept nogil:
+    """Points the output transform at the channels of panels `begin` to `end`."""
+    cdef const Epilogue *epilogue = job.call.epilogue
+    cdef int64_t width = job.matrix.width, column = group * job.f.outputs + begin * width
+    gather.channels = min(end * width, job.f.outputs) - begin * width
+    gather.pixels = <float *>job.call.outputs[0].data + column
+    gather.bias = job.f.bias + column if job.f.bias != NULL else NULL
+    gather.residual, gather.low, gather.high = NULL, -INFINITY, INFINITY
+    if epilogue != NULL:
+        gather.residual = epilogue.residual + column if epilogue.residual != NULL else NULL
+        gather.low, gather.high = epilogue.low, epilogue.high
 
 
 cdef void convolve_directly(const Job *job, const Transform *spread, const Transform *gather,
-                            int64_t group, int64_t index) noexcept nogil:
-    """The same outputs for one panel, so that a NaN or an infinity reaches only those under it."""
-    cdef Matrix panel = job.matrix[0]
-    panel.data = <char *>panel.data + group * packed_size(&panel)
-    panel = panels_of(&panel, index, index + 1)
-    cdef Epilogue clamp = Epilogue(NULL, gather.low, gather.high, NULL, NULL, NULL)
-    cdef Product p = product(spread.transformed, panel.depth, 0, &panel, NULL, gather.step_x)
-    cdef int64_t tile, y, x, at
-    p.bias, p.epilogue = gather.bias, &clamp
+                            const char *is_even, int64_t group, int64_t begin,
+                            int64_t end) noexcept nogil:
+    """The outputs of the uneven tiles, as products of copies of their windows."""
+    cdef Matrix filters = job.matrix[0]
+    filters.data = <char *>filters.data + group * packed_size(&filters)
+    filters = panels_of(&filters, begin, end)
+    cdef float *windows = gather.transformed + point_count(job.tiles) * gather.point_step
+    cdef Product p = product(windows, filters.depth, 0, &filters,
+                             windows + DIRECT_ROWS * filters.depth, filters.columns)
+    cdef int64_t places[DIRECT_ROWS]
+    cdef int64_t tile, y, x
+    p.bias = gather.bias
     for tile in range(gather.count):
-        p.rows = gather.patches[tile].right
-        for y in range(gather.patches[tile].bottom):
-            for x in range(p.rows):
-                copy_window(spread.transformed + x * panel.depth, job.tiles, spread, tile, y, x)
-            at = gather.patches[tile].origin + y * gather.step_y
-            p.c = gather.pixels + at
-            p.addend = gather.residual + at if gather.residual != NULL else NULL
-            multiply_alone(&p)
+        for y in range(0 if is_even[tile] else gather.patches[tile].bottom):
+            for x in range(gather.patches[tile].right):
+                copy_window(windows + p.rows * filters.depth, job.tiles, spread, tile, y, x)
+                places[p.rows] = gather.patches[tile].origin + y * gather.step_y + x * gather.step_x
+                p.rows += 1
+                if p.rows == DIRECT_ROWS:
+                    multiply_and_scatter(&p, gather, places)
+                    p.rows = 0
+    multiply_and_scatter(&p, gather, places)
+
+
+cdef void multiply_and_scatter(const Product *p, const Transform *gather,
+                               const int64_t *places) noexcept nogil:
+    cdef float low = gather.low, high = gather.high, value
+    cdef int64_t row, i, columns = p.b.columns
+    cdef float *sums
+    cdef float *pixel
+    multiply_alone(p)
+    for row in range(p.rows):
+        sums, pixel = p.c + row * columns, gather.pixels + places[row]
+        if gather.residual != NULL:
+            for i in range(columns):
+                sums[i] += gather.residual[places[row] + i]
+        for i in range(columns):
+            value = low if sums[i] < low else sums[i]
+            pixel[i] = high if value > high else value
 
 
 cdef void copy_window(float *to, const Tiles *t, const Transform *spread, int64_t tile,

@@ -57,12 +57,17 @@ INLINE int is_whole(Patch patch, int height, int width) {
     return !patch.top && !patch.left && patch.bottom == height && patch.right == width;
 }
 
-// `plain` promises a whole patch and a whole vector. Returns the sum of the corner points, which
-// between them depend on every pixel.
-INLINE vf input_vector(const Transform *t, Patch patch, int64_t channel, float *to, int n,
-                       int height, int plain) {
-    vf corners = vf_zero();
-    vf d[MAX_POINTS], rows[MAX_POINTS][MAX_POINTS], slope = vf_set(t->slope);
+INLINE vf leaky(vf x, float slope) { return vf_at_least(x, x * vf_set(slope)); }
+
+typedef struct {
+    vf peak;     // the largest magnitudes, if all are finite
+    vf corners;  // the sum of the corner points, which between them depend on every pixel
+} Extent;
+
+// `plain` promises a whole patch and a whole vector.
+INLINE void input_vector(const Transform *t, Patch patch, int64_t channel, float *to,
+                         Extent *extent, int n, int height, int plain) {
+    vf d[MAX_POINTS], rows[MAX_POINTS][MAX_POINTS];
     const int64_t point_step = t->point_step, step_x = t->step_x, left = t->channels - channel;
     UNROLLED_FOR (int y = 0; y < height; y++) {
         int64_t at = patch.origin + channel + y * t->step_y;
@@ -71,7 +76,10 @@ INLINE vf input_vector(const Transform *t, Patch patch, int64_t channel, float *
             else d[x] = is_inside(patch, y, x) ? vf_load_upto(t->pixels + at, left) : vf_zero();
         }
         if (t->slope != 1)
-            UNROLLED_FOR (int x = 0; x < n; x++) d[x] = vf_at_least(d[x], d[x] * slope);
+            UNROLLED_FOR (int x = 0; x < n; x++) d[x] = leaky(d[x], t->slope);
+        vf peak = vf_abs(d[0]);
+        UNROLLED_FOR (int x = 1; x < n; x++) peak = vf_at_least(peak, vf_abs(d[x]));
+        extent->peak = vf_at_least(extent->peak, peak);
         spread(d, rows[y], n);
     }
     // Points are stored column by column.
@@ -82,25 +90,70 @@ INLINE vf input_vector(const Transform *t, Patch patch, int64_t channel, float *
             spread(d, v, n);
         }
         UNROLLED_FOR (int y = 0; y < height; y++, to += point_step) vf_store(to, v[y]);
-        if (x == 0 || x == n - 1) corners += height > 1 ? v[0] + v[n - 1] : v[0];
+        if (x == 0 || x == n - 1) extent->corners += height > 1 ? v[0] + v[n - 1] : v[0];
     }
-    return corners;
 }
 
-INLINE int input_tiles(const Transform *transform, int n, int height) {
+INLINE int reaches(const Transform *t, Patch patch, int y, int x, vf level) {
+    if (!is_inside(patch, y, x)) return 0;
+    const float *pixel = t->pixels + (patch.origin + y * t->step_y + x * t->step_x);
+    for (int64_t c = 0; c < t->channels; c += LANES) {
+        vf value = leaky(vf_load_upto(pixel + c, t->channels - c), t->slope);
+        if (vmask_any(vf_less(level, vf_abs(value)))) return 1;
+    }
+    return 0;
+}
+
+static int every_window_reaches(const Transform *t, Patch patch, Patch outputs, float level) {
+    const int n = t->points, taps = n - t->outputs + 1;
+    uint64_t pixels = 0, window = 0;  // bit y * n + x
+    for (int y = patch.top; y < patch.bottom; y++)
+        for (int x = patch.left; x < patch.right; x++)
+            pixels |= (uint64_t)reaches(t, patch, y, x, vf_set(level)) << (y * n + x);
+    for (int y = 0; y < (t->is_square ? taps : 1); y++) window |= ((1ull << taps) - 1) << y * n;
+    for (int y = 0; y < outputs.bottom; y++)
+        for (int x = 0; x < outputs.right; x++)
+            if (!(pixels & window << (y * n + x))) return 0;
+    return 1;
+}
+
+INLINE int is_even_tile(const Transform *t, Patch patch, Patch outputs, Extent extent, int height) {
+    // Zero times a corner is NaN unless it is finite. Beyond 2^96, sums could overflow.
+    const vf peaks = vf_fma(extent.corners, vf_zero(), extent.peak);
+    const float level =
+        vf_largest(vf_select(vf_equal(peaks, peaks), peaks, vf_set(INFINITY))) / MAX_CONTRAST;
+    if (level > 0x1p96f / MAX_CONTRAST) return 0;
+    // Along an axis, every window holds pixel `first` or pixel `last`. Mostly these settle it.
+    const int taps = t->points - t->outputs + 1;
+    const int last_x = outputs.right - 1, first_x = last_x < taps ? last_x : taps - 1;
+    const int last_y = outputs.bottom - 1, first_y = last_y < taps ? last_y : taps - 1;
+    const vf levels = vf_set(level);
+    if (reaches(t, patch, first_y, first_x, levels) && reaches(t, patch, last_y, last_x, levels) &&
+        (height == 1 || (reaches(t, patch, first_y, last_x, levels) &&
+                         reaches(t, patch, last_y, first_x, levels))))
+        return 1;
+    return level == 0 || every_window_reaches(t, patch, outputs, level);
+}
+
+INLINE int64_t input_tiles(const Transform *transform, const Patch *outputs, char *is_even, int n,
+                           int height) {
     const Transform copy = *transform, *t = &copy;  // so that stores cannot alias it
-    vf total = vf_zero();
+    int64_t count = 0;
     for (int64_t tile = 0; tile < t->count; tile++) {
         Patch patch = t->patches[tile];
-        float *to = t->transformed + tile * t->tile_step;
+        Extent extent = {0};
+        float *to = t->transformed + count * t->tile_step;
         int64_t c = 0;
         if (is_whole(patch, height, n))
             for (; c + LANES <= t->channels; c += LANES)
-                total += input_vector(t, patch, c, to + c, n, height, 1);
+                input_vector(t, patch, c, to + c, &extent, n, height, 1);
         for (; c < t->channels; c += LANES)
-            total += input_vector(t, patch, c, to + c, n, height, 0);
+            input_vector(t, patch, c, to + c, &extent, n, height, 0);
+        is_even[tile] = 0;
+        if (is_even_tile(transform, patch, outputs[tile], extent, height))
+            is_even[tile] = 1, count++;
     }
-    return vf_sum(vf_abs(total)) < 0x1p96f;
+    return count;
 }
 
 INLINE void output_vector(const Transform *t, Patch patch, int64_t channel, const float *from,
@@ -143,9 +196,17 @@ INLINE void output_tiles(const Transform *transform, int n, int outputs, int is_
     }
 }
 
-static int input(const Transform *t) {
-    if (t->is_square) return t->points == 4 ? input_tiles(t, 4, 4) : input_tiles(t, 6, 6);
-    return t->points == 8 ? input_tiles(t, 8, 1) : input_tiles(t, 10, 1);
+static int64_t input(const Transform *t, const Patch *outputs, char *is_even) {
+    switch (t->points) {
+        case 4:
+            return input_tiles(t, outputs, is_even, 4, 4);
+        case 6:
+            return input_tiles(t, outputs, is_even, 6, 6);
+        case 8:
+            return input_tiles(t, outputs, is_even, 8, 1);
+        default:
+            return input_tiles(t, outputs, is_even, 10, 1);
+    }
 }
 
 // One case for each of the forms that winograd.pyx lists.

@@ -5,7 +5,7 @@
 #pragma once
 #include "targets.h"
 
-enum { MAX_POINTS = 10, MAX_PAIRS = MAX_POINTS / 2 - 1 };
+enum { MAX_POINTS = 10, MAX_PAIRS = MAX_POINTS / 2 - 1, MAX_CONTRAST = 32 };
 
 // The positive number of each pair, by n / 2 - 2. They are spread around 1 to keep rounding small.
 static const float WINOGRAD_PAIRS[MAX_PAIRS][MAX_PAIRS] = {
@@ -36,8 +36,11 @@ typedef struct {
 } Transform;
 
 typedef struct {
-    // False if a pixel is not finite, or nearly overflows: it would spoil the whole of its tile.
-    int (*input)(const Transform *);
+    // The rounding error of a tile's largest value reaches all its outputs. So a tile is `even`
+    // only if it is finite, and the window of each output in `outputs` holds a value within
+    // MAX_CONTRAST of that largest. Transforms the even tiles, leaving no gaps for the others, and
+    // counts them.
+    int64_t (*input)(const Transform *, const Patch *outputs, char *is_even);
     void (*output)(const Transform *);
     // to[i] = the sum over t of factors[t] * from[t * count + i], for whole vectors.
     void (*combine)(float *to, const float *from, const float *factors, int taps, int64_t count);

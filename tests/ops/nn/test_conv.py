@@ -128,14 +128,48 @@ def test_shapes_that_suit_winograd(sizes, taps, dilation, inputs, outputs, group
 
 
 def test_winograd_can_be_turned_off():
-    random = np.random.default_rng(0)
-    x, w = (f32(random.integers(-9, 9, shape)) for shape in ((1, 64, 24, 24), (64, 64, 3, 3)))
+    x, w = rand(1, 64, 24, 24), rand(64, 64, 3, 3)
     model = build("y = Conv(x, w)", {"x": x}, consts={"w": w})
     options = ortpy.SessionOptions()
     options.enable_winograd = False
     (direct,) = ortpy.InferenceSession(model, options).run(None, {"x": x})
-    assert np.array_equal(direct, np.rint(direct))  # whole numbers add up exactly
+    assert np.array_equal(load(model, optimise=False).run(None, {"x": x})[0], direct)
     assert not np.array_equal(load(model).run(None, {"x": x})[0], direct)
+
+
+@pytest.mark.parametrize("contrast", [0, 1e-30, 1e-4, 25, 1e3, 1e9])
+@pytest.mark.parametrize(
+    ("sizes", "taps"),
+    [((23, 22), (3, 3)), ((23, 22), (5, 5)), ((1, 300), (1, 3)), ((1, 300), (1, 7))],
+    ids=str,
+)
+def test_error_is_small_against_the_outputs_own_window(sizes, taps, contrast):
+    x, w = rand(2, 40, *sizes), rand(70, 40, *taps)
+    x[0, ..., 13:] *= contrast
+    x[1, 7, -1, 5] *= contrast
+    x[1, :, :9, 11:20] *= contrast
+    pads = [k // 2 for k in taps] * 2
+    model = build(f"y = Conv<pads={pads}>(x, w)", {"x": x}, consts={"w": w})
+    (y,) = load(model).run(None, {"x": x})
+    assert (abs(y - conv(x, w, pads)) <= 1e-4 * conv(abs(x), np.ones_like(w), pads)).all()
+
+
+@pytest.mark.parametrize("kind", ["ones", "whole", "binomial", "selection", "one of many"])
+def test_filters_that_count_or_select_are_exact(kind):
+    random, shape = np.random.default_rng(0), (32, 32, 3, 3)
+    x, w = f32(random.integers(1, 9, (1, 32, 24, 24))), np.ones(shape, np.float32)
+    if kind == "whole":
+        w = f32(random.integers(-99, 99, shape))
+    elif kind == "binomial":
+        w *= f32(np.outer([1, 2, 1], [1, 2, 1]) / 16)
+    elif kind == "selection":
+        w = f32(np.eye(32, 288, 4).reshape(shape) * rand(32, 1, 1, 1))
+    elif kind == "one of many":
+        w[:-1] = rand(31, 32, 3, 3)
+    for dynamic in (False, True):
+        model = build("y = Conv(x, w)", {"x": x}, consts={"w": w}, dynamic=dynamic)
+        (y,) = load(model).run(None, {"x": x})
+        np.testing.assert_array_equal(y[:, -1], conv(x, w)[:, -1])
 
 
 @pytest.mark.parametrize("fault", [np.nan, np.inf, -np.inf, -1e34])

@@ -51,7 +51,10 @@ static void test_tile(const WinogradOps *ops, Form form, int channels, int is_wh
     in.origin = -in.top * t.step_y - in.left * channels;
     const float *x = t.pixels = random_floats((in.bottom - in.top) * t.step_y);
     const int64_t x_step = t.step_y;
-    ops->input(&t);
+    const Patch out = {.bottom = down - taps_down + 1 - pick(0, down_cut),
+                       .right = form.outputs - pick(0, across_cut)};
+    char is_even;
+    expect_near(ops->input(&t, &out, &is_even), is_even, 0);
 
     const float *filter = random_floats(taps_down * taps * padded);
     float *weights = random_floats(padded), factors[MAX_POINTS * MAX_POINTS];
@@ -65,8 +68,6 @@ static void test_tile(const WinogradOps *ops, Form form, int channels, int is_wh
             EACH (c, channels) t.transformed[(j * down + i) * padded + c] *= weights[c];
         }
 
-    Patch out = {.bottom = down - taps_down + 1 - pick(0, down_cut),
-                 .right = form.outputs - pick(0, across_cut)};
     const int64_t size = out.bottom * out.right * channels;
     t.patches = &out, t.step_y = out.right * channels, t.pixels = random_floats(size);
     t.bias = maybe_floats(channels), t.residual = maybe_floats(size);
@@ -92,7 +93,42 @@ static void test_tile(const WinogradOps *ops, Form form, int channels, int is_wh
             }
 }
 
+// Every pixel holds a 1 in some channel, but one of them holds `odd` there.
+static void test_evenness(const WinogradOps *ops, Form form, int channels, int pixel, float odd) {
+    start_case("%d outputs of %d points, %g in pixel %d", form.outputs, form.points, odd, pixel);
+    const int n = form.points, down = form.is_square ? n : 1, padded = round_up(channels, 16);
+    const Patch in = {.bottom = down, .right = n};
+    const Patch out = {.bottom = form.is_square ? form.outputs : 1, .right = form.outputs};
+    const Transform t = {
+        .points = n,
+        .outputs = form.outputs,
+        .is_square = form.is_square,
+        .patches = &in,
+        .count = 1,
+        .pixels = random_floats(down * n * channels),
+        .step_y = n * channels,
+        .step_x = channels,
+        .channels = channels,
+        .transformed = random_floats(down * n * padded),
+        .point_step = padded,
+        .slope = 1,
+    };
+    EACH (i, down * n * channels) t.pixels[i] = 0;
+    EACH (i, down * n) t.pixels[i * channels + pick(0, channels - 1)] = i == pixel ? odd : 1;
+
+    const int taps = n - form.outputs + 1, y = pixel / n, x = pixel % n;
+    const int all_see_it = x >= out.right - 1 && x < taps && y >= out.bottom - 1 && y < taps;
+    char is_even;
+    ops->input(&t, &out, &is_even);
+    expect_near(is_even, isfinite(odd) && (fabsf(odd) < MAX_CONTRAST || all_see_it), 0);
+}
+
 void test_target(Isa isa, int extensions) {
+    static const float odd[] = {0, -9, -1e4f, INFINITY, NAN};
+    EACH (f, COUNT(FORMS))
+        EACH (pixel, FORMS[f].points * (FORMS[f].is_square ? FORMS[f].points : 1))
+            EACH (i, COUNT(odd))
+                test_evenness(winograd_for(isa), FORMS[f], pick(1, 35), pixel, odd[i]);
     EACH (f, COUNT(FORMS))
         EACH (c, 35)
             EACH (is_whole, 2) test_tile(winograd_for(isa), FORMS[f], c + 1, is_whole);

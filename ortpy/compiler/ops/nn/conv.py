@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -30,7 +30,7 @@ from ortpy.runtime.constant import Array, Constant
 from ortpy.runtime.plan import Recipe
 
 MAX_FILTER_GROWTH = 64
-# Where sizes are free, a filter of few weights is taken to meet a large plane.
+# Where sizes are free, a filter is taken to meet a large plane.
 MAX_GUESSED_WEIGHTS, GUESSED_PIXELS = 128 * 128 * 9, 4096
 WINDOW_ATTRIBUTES = ("strides", "dilations", "pads", "auto_pad", "output_padding", "output_shape")
 
@@ -258,22 +258,33 @@ def _pack_as_matrices(node: Node, weights: Constant) -> list[Recipe]:
     )
     if not may_transform:
         return [direct]
-    form = expected_winograd_form(node)
-    transformed = None if form is None else kernels.WinogradWeights(direct, taps, form)
-    return [direct, kernels.Winograd(direct, taps, transformed)]
+    form, _ = _winograd_outlook(node)
+    # Large filters are not transformed on a guess: they often meet planes too small to pay.
+    is_guess = not all(isinstance(size, int) for size in _spatial_sizes(node))
+    if form is None or (is_guess and weights.size > MAX_GUESSED_WEIGHTS):
+        return [direct, kernels.Winograd(direct, taps)]
+    return [direct, kernels.Winograd(direct, taps, kernels.WinogradWeights(direct, taps, form))]
 
 
-def expected_winograd_form(node: Node) -> int | None:
-    """The form that calls will probably choose for a convolution with constant weights, if any."""
-    x, weights, rank = node.inputs[0], node.inputs[1].constant, node.attrs["rank"]
-    sizes = x.shape[1:-1] if x.shape else (None,) * rank
+def winograd_gain(conv: Node) -> float:
+    """How many times faster than a direct float32 convolution Winograd is expected to be, or 1."""
+    return _winograd_outlook(conv)[1]
+
+
+def _spatial_sizes(conv: Node) -> Sequence[Any]:
+    shape = conv.inputs[0].shape
+    return shape[1:-1] if shape else (None,) * conv.attrs["rank"]
+
+
+def _winograd_outlook(conv: Node) -> tuple[int | None, float]:
+    """Asks the kernel, which alone knows what suits Winograd, for the form and its gain."""
+    weights, group, sizes = conv.inputs[1].constant, conv.attrs["group"], _spatial_sizes(conv)
+    if not conv.attrs["winograd"] or weights is None or len(weights.shape) < 3 or group < 1:
+        return None, 1.0
     if unknown := sum(not isinstance(size, int) for size in sizes):
-        if weights.size > MAX_GUESSED_WEIGHTS:
-            return None
         guess = round(GUESSED_PIXELS ** (1 / unknown))
         sizes = [size if isinstance(size, int) else guess for size in sizes]
-    channels = weights.shape[1], weights.shape[0] // node.attrs["group"]
     try:
-        return winograd_form(window_of(node), sizes, *channels)
+        return winograd_form(window_of(conv), sizes, weights.shape[1], weights.shape[0] // group)
     except InvalidArgument:  # a call will say so
-        return None
+        return None, 1.0

@@ -8,11 +8,12 @@ import numpy as np
 from ortpy._kernels.dtypes import FLOAT32, FLOATS
 from ortpy.compiler.graph.ir import Graph, Node, Value
 from ortpy.compiler.opdef.builder import Builder
+from ortpy.compiler.ops.nn.conv import winograd_gain
 from ortpy.compiler.passes.rewrite import Results, Rules, rewrite
 from ortpy.runtime.constant import Array, Constant
 
 MIN_CHANNELS = 16  # below this, rounding the input costs more than the products save
-WINOGRAD_CHANNELS = range(32, 257)  # where float32 Winograd saves more multiplications
+GAIN = 1.8  # over a direct float32 convolution, after the cost of rounding the input
 ONLY_READ_SHAPES = frozenset({"Shape", "Size", "RandomNormalLike", "RandomUniformLike"})
 
 
@@ -30,18 +31,12 @@ def multiply_in_bfloat16(graph: Graph) -> None:
         channels = weights.shape[axis] if len(weights.shape) > 1 else 0
         if weights.dtype != FLOAT32 or channels % 2 or channels < MIN_CHANNELS:
             return None
-        if axis and (node.attrs["input_slope"] != 1 or _suits_winograd(node, weights)):
+        if axis and (node.attrs["input_slope"] != 1 or winograd_gain(node) > GAIN):
             return None
         bfloat16 = weights.shared("bfloat16", lambda: _rounded(weights, axis))
         return g.copy(node, g.op("ortpy.ToBfloat16", x), bfloat16, node.input(2), bfloat16=1)
 
     rewrite(graph, rules)
-
-
-def _suits_winograd(conv: Node, weights: Constant) -> bool:
-    plain = max((*conv.attrs["strides"], *conv.attrs["dilations"]), default=1) == 1
-    sized = weights.shape[2:] == (3, 3) and weights.shape[1] in WINOGRAD_CHANNELS
-    return bool(conv.attrs["winograd"]) and plain and sized
 
 
 def _rounded(weights: Constant, axis: int) -> Constant:

@@ -7,7 +7,7 @@ import numpy as np
 from ortpy._kernels.dtypes import FLOAT32
 from ortpy.compiler.graph.ir import Graph, Node, Value
 from ortpy.compiler.opdef.builder import Builder
-from ortpy.compiler.ops.nn.conv import is_depthwise
+from ortpy.compiler.ops.nn.conv import winograd_gain
 from ortpy.compiler.ops.tensor.matmul import is_weight_matrix
 from ortpy.compiler.passes.rewrite import Results, Rules
 from ortpy.runtime.constant import Array, Constant
@@ -149,22 +149,14 @@ def fold_padding(g: Builder, node: Node) -> Results:
 
 @rules.on("ortpy.Conv")
 def absorb_leaky_input(g: Builder, node: Node) -> Results:
-    """Winograd's input transform applies it for free, which saves a pass where the value is also a
-    residual, so that the kernel that makes it cannot apply it.
+    """Moves a leaky ReLU into Winograd's input transform, where it is free.
+
+    This matters only if its input has other readers. Otherwise it becomes its producer's epilogue.
     """
     x: Value = node.inputs[0]
-    weights, leaky = node.inputs[1], x.made_by("LeakyRelu")
+    leaky = x.made_by("LeakyRelu")
     if leaky is None or not 0 < leaky.attrs["alpha"] < 1 or x.dtype != FLOAT32:
         return None
-    if not node.attrs["winograd"] or node.attrs["input_slope"] != 1 or weights.constant is None:
-        return None
-    if is_depthwise(weights, node.attrs["group"]) or max(node.attrs["strides"], default=1) > 1:
-        return None
-    if len(leaky.inputs[0].uses) == 1 or weights.constant.shape[2:] not in (
-        (3,),
-        (5,),
-        (7,),
-        (3, 3),
-    ):
+    if node.attrs["input_slope"] != 1 or len(leaky.inputs[0].uses) == 1 or winograd_gain(node) == 1:
         return None
     return g.copy(node, leaky.inputs[0], *node.inputs[1:], input_slope=leaky.attrs["alpha"])
