@@ -54,7 +54,8 @@ static void test_tile(const WinogradOps *ops, Form form, int channels, int is_wh
     const Patch out = {.bottom = down - taps_down + 1 - pick(0, down_cut),
                        .right = form.outputs - pick(0, across_cut)};
     char is_even;
-    expect_near(ops->input(&t, &out, &is_even), is_even, 0);
+    const int64_t count = ops->input(&t, &out, &is_even);
+    expect_near(count, is_even, 0);
 
     const float *filter = random_floats(taps_down * taps * padded);
     float *weights = random_floats(padded), factors[MAX_POINTS * MAX_POINTS];
