@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from ortpy.compiler.graph.ir import Graph
-from ortpy.compiler.passes.attention.recognise import fuse_attention
+from ortpy.compiler.passes.attention.recognise import absorb_around_attention, recognise_attention
 from ortpy.compiler.passes.cpu import concatenations, layout
 from ortpy.compiler.passes.fuse import activations, linear, norms
 from ortpy.compiler.passes.fuse.chains import fuse_chains
 from ortpy.compiler.passes.quantised.integer_kernels import fuse_quantised
 from ortpy.compiler.passes.rewrite import Rules, rewrite
+from ortpy.compiler.passes.rows import leave_out_rows
 from ortpy.compiler.passes.simplify import arithmetic as simplify_arithmetic
 from ortpy.compiler.passes.simplify import control as simplify_control
 from ortpy.compiler.passes.simplify import expand, fold
@@ -40,7 +41,9 @@ def optimise(graph: Graph, tuning: Tuning) -> None:
     if not tuning.fuse:
         return
     rewrite(graph, Rules(activations.rules, norms.rules))
-    fuse_attention(graph)
+    recognise_attention(graph)
+    leave_out_rows(graph)
+    absorb_around_attention(graph)
     rewrite(graph, Rules(SIMPLIFY, layout.layout_rules(), norms.layout_rules))
     fuse_quantised(graph)
     if tuning.winograd:

@@ -36,10 +36,12 @@ class Scores(NamedTuple):
     masks: tuple[tuple[Mask, int], ...] = ()  # each with the number of reshapes before it
 
 
-def fuse_attention(graph: Graph) -> None:
-    if not any(node.op in ("Softmax", "Neg", ATTENTION, ROTARY) for node in graph.walk()):
-        return
-    rewrite(graph, rules)
+def recognise_attention(graph: Graph) -> None:
+    if any(node.op in ("Softmax", "Neg", ATTENTION, ROTARY) for node in graph.walk()):
+        rewrite(graph, rules)
+
+
+def absorb_around_attention(graph: Graph) -> None:
     if any(node.op in (ATTENTION, ROTARY) for node in graph.walk()):
         merge_projections(graph)
         absorb_views(graph)

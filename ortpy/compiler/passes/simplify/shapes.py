@@ -110,7 +110,7 @@ def merge_transposes_across_a_reshape(g: Builder, node: Node) -> Results:
     if first != (0, last, *range(1, last)) or last < 2 or inner.output.shape is None:
         return None
     order = _order_before_transpose(inner.output.shape, first, shape)
-    if order is None or (target := _constant_target(x, tuple(shape[i] for i in order))) is None:
+    if order is None or (target := constant_target(x, tuple(shape[i] for i in order))) is None:
         return None
     return g.Transpose(g.Reshape(x, target), perm=[order.index(axis) for axis in second])
 
@@ -175,10 +175,7 @@ def merge_reshapes(g: Builder, node: Node) -> Results:
     source = inner.inputs[0]
     if same_shape(source.shape, node.output.shape):
         return source
-    if (
-        inner.output.sole_use
-        and (target := _constant_target(source, node.output.shape)) is not None
-    ):
+    if inner.output.sole_use and (target := constant_target(source, node.output.shape)) is not None:
         return g.Reshape(source, target)
     return None
 
@@ -189,7 +186,7 @@ def settle_reshape_target(g: Builder, node: Node) -> Results:
     x, computed = node.inputs
     if computed.constant is not None or not _is_settled(node):
         return None
-    target = _constant_target(x, node.output.shape)
+    target = constant_target(x, node.output.shape)
     return None if target is None else g.Reshape(x, target)
 
 
@@ -215,7 +212,7 @@ def _is_settled(node: Node) -> bool:
     return not moved or quotient(source, shape) == 1
 
 
-def _constant_target(x: Value, shape: Shape | None) -> list[int] | None:
+def constant_target(x: Value, shape: Shape | None) -> list[int] | None:
     """`shape` in numbers, with 0 for a symbol that `x` has in the same place and -1 for another."""
     if shape is None or 0 in shape:
         return None
