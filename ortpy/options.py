@@ -64,8 +64,8 @@ def _like(default: Any, value: Any, name: str) -> Any:
         raise TypeError(f"{name} takes a {type(default).__name__}, not {value!r}") from None
     if name == "precision" and value not in PRECISIONS:
         raise InvalidArgument(f"precision must be 'float32' or 'bfloat16', not {value!r}")
-    if name == "memory_limit" and not 0 <= value < 1 << 63:
-        raise InvalidArgument(f"memory_limit must be a number of bytes, or 0 for none, not {value}")
+    if name in ("memory_limit", "cache_limit") and not 0 <= value < 1 << 63:
+        raise InvalidArgument(f"{name} must be a number of bytes, or 0 by default, not {value}")
     return value
 
 
@@ -86,6 +86,8 @@ class SessionOptions(Options):
     memory_limit: int = 0  # bytes of intermediate tensors in one call; 0 is the machine's memory
     precision: str = "float32"
     enable_winograd: bool = True
+    cache_dir: str = ""  # where compiled models are kept; "" is $ORTPY_CACHE_DIR, or no cache
+    cache_limit: int = 0  # bytes in that folder; 0 is $ORTPY_CACHE_LIMIT_MB, or 10 GB
 
     # Accepted without effect
     inter_op_num_threads: int = 0

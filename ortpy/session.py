@@ -38,7 +38,7 @@ class InferenceSession:
     __slots__ = (
         *("__dict__", "__weakref__", "_arguments", "_model_path", "_output_indices", "_profiler"),
         *("_program", "_provider_options", "_providers", "_sess_options", "_threads"),
-        *("_interface", "_memory_limit", "_metadata", "_original"),
+        *("_cache_entry", "_interface", "_memory_limit", "_metadata", "_original"),
     )
 
     def __init__(
@@ -59,7 +59,8 @@ class InferenceSession:
         started = time.monotonic_ns()
         threads = options.intra_op_num_threads
         self._threads = min(threads, MAX_THREADS) if threads > 0 else default_threads()
-        self._program, interface, weight_bytes, files = load(source, options, self._threads)
+        loaded = load(source, options, self._threads)
+        self._program, interface, weight_bytes, files, self._cache_entry = loaded
         self._interface, self._metadata = interface, ModelMetadata(interface.metadata)
         self._arguments = [Input(*it, interface.defaults.get(it[0])) for it in interface.inputs]
         self._output_indices = {name: i for i, (name, _) in enumerate(interface.outputs)}
@@ -76,8 +77,8 @@ class InferenceSession:
         seconds = (time.monotonic_ns() - started) / 1e9
         message = (
             f"loaded {self._model_path or 'a model'} in {seconds:.3f} s: "
-            f"{len(self._program.labels)} steps, {weight_bytes:,} bytes of weights, "
-            f"{self._threads} threads, {ISA}"
+            f"{len(self._program.kernels)} steps, {weight_bytes:,} bytes of weights, "
+            f"{self._threads} threads, {ISA}{', from the cache' if self._cache_entry else ''}"
         )
         log(INFO, message, options.log_severity_level, options.logid)
 

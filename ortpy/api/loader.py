@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import os
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ortpy._kernels.runtime.program import Program
+from ortpy.errors import InvalidArgument
 from ortpy.options import GraphOptimizationLevel, SessionOptions
 from ortpy.runtime.build import build
 from ortpy.runtime.interface import Interface
 from ortpy.runtime.labels import as_model_errors
 from ortpy.runtime.log import WARNING, log
 from ortpy.runtime.model_files import ModelSource
-from ortpy.runtime.plan import Plan
+from ortpy.runtime.plan import NodeRecord, Plan, Recipe
 from ortpy.runtime.process_guards import collector_paused, forks_delayed
 from ortpy.runtime.settings import Settings, Tuning
 from ortpy.runtime.weights import WeightStore
+
+if TYPE_CHECKING:
+    from ortpy.runtime.cache.folder import Folder
+    from ortpy.runtime.cache.lookup import Lookup
 
 EXTERNAL_FOLDER_KEY = "session.model_external_initializers_file_folder_path"
 DATA_FILE_KEY = "session.optimized_model_external_initializers_file_name"
@@ -26,6 +32,7 @@ class Loaded(NamedTuple):
     interface: Interface
     weight_bytes: int
     source: ModelSource  # closed
+    cache_entry: str  # the name of the one that is mapped, or ""
 
 
 def load(model: str | bytes, options: SessionOptions, threads: int) -> Loaded:
@@ -34,9 +41,45 @@ def load(model: str | bytes, options: SessionOptions, threads: int) -> Loaded:
 
 
 def _load(model: str | bytes, options: SessionOptions, threads: int) -> Loaded:
+    settings = settings_of(options)
     with source_of(model, options) as source:
-        plan, interface, weights = _compile(source, settings_of(options), options, threads)
-        return Loaded(build(plan, weights), interface, weights.size, source)
+        lookup = _cache_lookup(source, settings, options)
+        compiled = lookup.find() if lookup and not options.optimized_model_filepath else None
+        if compiled is None:
+            compiled = _compile(source, settings, options, threads)
+            if lookup:
+                build(compiled[0], compiled[2])  # what cannot be built must not be stored
+                compiled = lookup.add(compiled) or compiled
+        plan, interface, weights = compiled
+        entry = lookup.name if lookup else ""
+        return Loaded(build(plan, weights), interface, weights.size, source, entry)
+
+
+def cache_folder(options: SessionOptions) -> Folder | None:
+    if not (path := options.cache_dir or os.environ.get("ORTPY_CACHE_DIR")):
+        return None
+    from ortpy.runtime.cache.folder import DEFAULT_LIMIT, Folder
+
+    megabytes = os.environ.get("ORTPY_CACHE_LIMIT_MB", "").strip()
+    if megabytes and not (megabytes.isdecimal() and len(megabytes) < 19):
+        raise InvalidArgument(f"ORTPY_CACHE_LIMIT_MB must be a whole number, not {megabytes!r}")
+    return Folder(path, options.cache_limit or int(megabytes or 0) * 1_000_000 or DEFAULT_LIMIT)
+
+
+def _cache_lookup(
+    source: ModelSource, settings: Settings, options: SessionOptions
+) -> Lookup | None:
+    if (folder := cache_folder(options)) is None:
+        return None
+    from ortpy.runtime.cache.lookup import Lookup
+
+    return Lookup(folder, source, settings, _lower_again, partial(_log, options))
+
+
+def _lower_again(record: NodeRecord) -> Recipe:
+    from ortpy.compiler.lower import lower_again
+
+    return lower_again(record)
 
 
 def _compile(
@@ -90,6 +133,7 @@ def _tuning(options: SessionOptions) -> Tuning:
         fuse=level >= GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
         winograd=options.enable_winograd,
         bfloat16=bfloat16,
+        deterministic=options.use_deterministic_compute,
     )
 
 

@@ -20,6 +20,7 @@ COMMANDS = {
     "test": "check models against stored outputs, in the model zoo's layout",
     "profile": "show where a model's time goes",
     "debug": "trace a failure, a NaN or an infinity back to where it arose",
+    "cache": "list, fill or clear the cache of compiled models",
     "exec": "run a Python program with ortpy in onnxruntime's place",
     "demo": "classify handwritten digits with a small built-in model",
 }

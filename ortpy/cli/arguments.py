@@ -47,15 +47,20 @@ def add_model_and_feeds(parser: ArgumentParser) -> None:
     add("model", metavar="MODEL", help="an .onnx file")
     add("feeds", metavar="FEED", nargs="*", default=[], help=FEED_HELP)
     add("-I", "--generate", action="store_true", help="make up the inputs that are not given")
-    add(
-        *("-f", "--dimension"),
+    add_dimensions(parser, "fix a free dimension; -I makes the others 1")
+    add_session_options(parser)
+
+
+def add_dimensions(parser: ArgumentParser, help: str) -> None:
+    parser.add_argument(
+        "-f",
+        "--dimension",
         metavar="NAME:SIZE",
         type=dimension,
         action="append",
         default=[],
-        help="fix a free dimension; -I makes the others 1",
+        help=help,
     )
-    add_session_options(parser)
 
 
 def add_session_options(parser: ArgumentParser) -> None:

@@ -75,6 +75,9 @@ class FileStore(Store):
             os.close(self.descriptor)
             self.descriptor = None
 
+    def status(self) -> os.stat_result:
+        return os.stat(self.stamp.path if self.descriptor is None else self.descriptor)
+
     def check_unchanged(self) -> None:
         self.read_into(memoryview(b""), 0)
 
@@ -162,6 +165,11 @@ class ExternalData:
             self.files[location] = FileStore(self._checked_path(location))
             self.files[location].close()  # some models have a file for each of thousands of tensors
         return self.files[location]
+
+    def forget(self) -> None:
+        """As if no file had been asked for."""
+        self.files.clear()
+        self.locations.clear()
 
     def _checked_path(self, location: str) -> str:
         if not location or "\0" in location:

@@ -39,6 +39,9 @@ class WeightStore:
         """The array of a constant, or the Packed object of a recipe."""
         return self._results[self._key(weight)]
 
+    def __contains__(self, weight: Weight) -> bool:
+        return self._key(weight) in self._results
+
     def __setitem__(self, weight: Weight, result: Array | Packed) -> None:
         self._results[self._key(weight)] = result
 

@@ -1,6 +1,7 @@
 """Building models, running them, and comparing the answers."""
 
 import os
+import tempfile
 
 import numpy as np
 import onnx
@@ -85,6 +86,15 @@ def assert_same(got, want, tol=1e-4):
         np.testing.assert_array_equal(got, want)
 
 
+def assert_survives_the_cache(session, feeds):
+    """A session that is rebuilt from its cache entry gives the same bits."""
+    options = session.get_session_options()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as options.cache_dir:
+        cached = ortpy.InferenceSession(session._original.read()[0], options)
+    for got, expected in zip(cached.run(None, feeds), session.run(None, feeds), strict=True):
+        assert_same(got, expected, tol=0)
+
+
 def check(body, feeds, want=onnxruntime_answer, consts=None, opset=21, tol=1e-4, outputs=("y",)):
     """Checks a model with fixed shapes, with symbolic ones, and unoptimised; feeds stay untouched.
 
@@ -100,6 +110,8 @@ def check(body, feeds, want=onnxruntime_answer, consts=None, opset=21, tol=1e-4,
         session = load(build(body, feeds, want, consts, opset, dynamic), threads, optimise)
         for got, expected in zip(session.run(None, feeds), want.values(), strict=True):
             assert_same(got, np.asarray(expected), tol)
+        if not dynamic:
+            assert_survives_the_cache(session, feeds)
     for name, array in feeds.items():
         assert array.tobytes() == before[name].tobytes(), f"input {name} was modified"
     return session

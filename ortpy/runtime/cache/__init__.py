@@ -1,0 +1,1 @@
+"""Stored plans and packed weights, which later loads map. See docs/cache.md."""
