@@ -5,6 +5,10 @@ cdef extern from "micro/attention.h" nogil:
     enum:
         ATTENTION_ROWS, ATTENTION_MASKS
         ZERO_NO_ROWS, ZERO_HIDDEN_ROWS, ZERO_NAN_ROWS
+        STORED_FLOAT32, STORED_FLOAT16, STORED_BFLOAT16, STORED_INT8
+
+    ctypedef struct RowSoftmax:
+        float peak, total
 
     ctypedef struct MaskRule:
         int is_boolean, keeps, replaces
@@ -23,8 +27,9 @@ cdef extern from "micro/attention.h" nogil:
         int rows, mask_count, upcoming_count, zeroed_rows
         float scale, softcap
         int64_t depth, value_depth
-        const float *keys
-        const float *values
+        const void *keys
+        const void *values
+        int key_format, value_format
         int64_t key_stride, key_step, value_stride, value_step, query_step, output_step
         const float **queries
         float **outputs
@@ -33,6 +38,7 @@ cdef extern from "micro/attention.h" nogil:
         float *sinks
         AttentionMask *masks
         Upcoming *upcoming
+        RowSoftmax *softmax
 
     ctypedef struct AttentionOps:
         int lanes, tile_rows, few_rows

@@ -2,13 +2,13 @@
 """Attention in one pass: the scores never leave the cache."""
 
 from cpython.object cimport PyObject
-from libc.math cimport INFINITY, sqrt
+from libc.math cimport INFINITY, NAN, expf, sqrt
 from libc.string cimport memcpy
 
 from ortpy._kernels.runtime.core cimport (
-    BOOL, DECLINED, FLOAT32, INT64, MAX_RANK, Call, Isa, Kernel, Tensor, active_isa, ceil_div,
-    checked_product, checked_sum, element_count, expect_type, optional_input, parallel_for,
-    parallel_ranges, round_up, set_shape,
+    BFLOAT16, BOOL, DECLINED, FLOAT16, FLOAT32, INT8, INT64, MAX_RANK, Call, Isa, Kernel, Tensor,
+    active_isa, ceil_div, checked_product, checked_sum, element_count, expect_type, item_size,
+    optional_input, parallel_for, parallel_ranges, round_up, set_shape,
 )
 from ortpy._kernels.attention.operands cimport (
     MAX_STAGES, Layout, Matrices, Stages, View, broadcast_into, dense_layout, matrix_offset,
@@ -37,6 +37,9 @@ cdef enum:
     BYTES_LIKELY_IN_CACHE = 512 * 1024
     PRODUCTS_PER_NANOSECOND = 50
     COST_OF_A_PASS_IN_ROWS = 16
+    # A head with few rows is cut along its keys, so that threads can share it. The cuts do not
+    # depend on the thread count, so neither does the answer.
+    KEYS_IN_A_PART = 512
 
 cdef int64_t FAR = (<int64_t>1) << 58  # beyond any position, yet safe to add up
 
@@ -52,15 +55,19 @@ cdef struct Plan:
     int64_t groups, group  # `group` matrices in a row share their keys and values
     int64_t blocks, unit  # a group's rows are cut into `blocks`, at multiples of `unit`
     int64_t units_each, longer_blocks  # the first blocks have one unit more
+    int64_t parts  # into which the keys are cut; if several, each group is one block
     bint few, gathers, fetches
+    int key_type, value_type
     char *scratch
     int64_t worker_bytes
+    char *partial  # for each part of each group: a RowSoftmax for each row, then the rows' outputs
+    int64_t part_bytes
 
 
 # The start of each worker's scratch space.
 cdef struct Gathered:
-    const float *keys
-    const float *values
+    const void *keys
+    const void *values
 
 
 cdef const AttentionOps *ops = attention_for(active_isa())
@@ -78,7 +85,7 @@ cdef class Attention(Kernel):
     the output. Row i sees the keys below its length that lie from `left` before to `right` after
     i + offset. With `short_masks`, keys beyond the end of a mask are hidden too. If `grouped`, the
     third axis from the end may hold fewer keys and values than queries, each shared by neighbours,
-    and masks may not widen the scores.
+    and masks may not widen the scores. Keys and values may be float16, bfloat16 or int8 too.
     """
     cdef list owned
     cdef PyObject *views[OPERANDS]
@@ -151,8 +158,12 @@ cdef class Attention(Kernel):
         plan.scale = self.scale / sqrt(max(plan.depth, 1)) if self.scales_by_depth else self.scale
         plan.softcap, plan.left, plan.right = self.softcap, self.left, self.right
         plan.zeroed_rows = self.zeroed_rows if plan.keys else ZERO_NAN_ROWS
+        plan.key_type, plan.value_type = call.inputs[KEY].dtype, call.inputs[VALUE].dtype
         divide_work(plan, element_count(shape, rank - 2), call.threads)
-        call.scratch_size = checked_product(plan.worker_bytes, call.threads)
+        call.scratch_size = checked_sum(
+            checked_product(plan.worker_bytes, call.threads),
+            checked_product(plan.part_bytes, checked_product(plan.groups, plan.parts)),
+        )
         return 0
 
     cdef int run(self, Call *call) except -1 nogil:
@@ -164,7 +175,11 @@ cdef class Attention(Kernel):
         plan.scratch, plan.operands[OUTPUT].data = call.scratch, <char *>call.outputs[0].data
         for worker in range(call.threads):
             (<Gathered *>(plan.scratch + worker * plan.worker_bytes))[0] = Gathered(NULL, NULL)
-        if plan.blocks >= BLOCKS_WORTH_SHARING:
+        if plan.parts > 1:
+            plan.partial = plan.scratch + call.threads * plan.worker_bytes
+            parallel_for(call, plan.groups * plan.parts, attend, plan)
+            parallel_ranges(call, plan.groups, 0.1 * plan.parts * plan.part_bytes, join_parts, plan)
+        elif plan.blocks >= BLOCKS_WORTH_SHARING:
             parallel_for(call, tasks, attend, plan)
         else:
             parallel_ranges(call, tasks, products / PRODUCTS_PER_NANOSECOND, attend_each, plan)
@@ -179,7 +194,17 @@ cdef bint follow_output(View view, const Call *call, Layout *layout, Stages *sta
     return view.follow_back(call, layout, stages)
 
 
+cdef int stored_format(int dtype) noexcept nogil:
+    if dtype == FLOAT16:
+        return STORED_FLOAT16
+    if dtype == BFLOAT16:
+        return STORED_BFLOAT16
+    return STORED_INT8 if dtype == INT8 else STORED_FLOAT32
+
+
 cdef int check_type(const Tensor *tensor, int operand) except -1 nogil:
+    if KEY <= operand <= VALUE and tensor != NULL and stored_format(tensor.dtype) != STORED_FLOAT32:
+        return 0
     if operand <= VALUE:
         return expect_type(tensor, FLOAT32, "each of query, key and value")
     if operand == OFFSETS or operand == LENGTHS:
@@ -250,6 +275,13 @@ cdef int64_t repeats(const Matrices *matrices) noexcept nogil:
     return matrices.sizes[last] if last >= 0 and matrices.strides[last] == 0 else 1
 
 
+cdef int64_t longest_length(const Plan *plan) noexcept nogil:
+    cdef int64_t group, longest = 0
+    for group in range(plan.groups):
+        longest = max(longest, integer_of(plan, LENGTHS, group * plan.group, FAR))
+    return min(longest, plan.visible_keys)
+
+
 cdef int divide_work(Plan *plan, int64_t matrices, int threads) except -1 nogil:
     cdef const Matrices *key = &plan.operands[KEY]
     cdef const Matrices *value = &plan.operands[VALUE]
@@ -264,6 +296,12 @@ cdef int divide_work(Plan *plan, int64_t matrices, int threads) except -1 nogil:
     plan.unit = 1 if plan.few else ops.lanes
     plan.blocks = max(ceil_div(rows, ops.tile_rows),
                       min(ceil_div(threads, plan.groups), ceil_div(rows, plan.unit)))
+    plan.parts, plan.part_bytes = 1, 0
+    if rows <= ops.tile_rows and plan.visible_keys > KEYS_IN_A_PART:
+        plan.parts = max(1, ceil_div(longest_length(plan), KEYS_IN_A_PART))
+    if plan.parts > 1:
+        plan.blocks = 1
+        plan.part_bytes = round_up(checked_product(rows * sizeof(float), 2 + plan.value_depth), 64)
     plan.units_each = ceil_div(rows, plan.unit) // plan.blocks
     plan.longer_blocks = ceil_div(rows, plan.unit) % plan.blocks
     plan.gathers = rows >= ROWS_WORTH_GATHERING and key.stride == value.step == 1 and (
@@ -271,7 +309,9 @@ cdef int divide_work(Plan *plan, int64_t matrices, int threads) except -1 nogil:
     )
     cdef double entries = <double>plan.groups * (rows + 2 * plan.keys) * plan.depth
     plan.fetches = not plan.few and entries * sizeof(float) > BYTES_LIKELY_IN_CACHE
-    checked_product(plan.depth + plan.value_depth, ATTENTION_ROWS)
+    if plan.key_type != FLOAT32 or plan.value_type != FLOAT32 or plan.parts > 1:
+        plan.gathers = plan.fetches = False
+    checked_product(plan.depth + plan.value_depth, 2 * ATTENTION_ROWS)
     floats = attention_scratch(plan.depth, plan.value_depth)
     if plan.gathers:
         floats = checked_sum(floats, checked_product(plan.keys, plan.depth + plan.value_depth))
@@ -282,6 +322,12 @@ cdef int divide_work(Plan *plan, int64_t matrices, int threads) except -1 nogil:
 cdef inline const float *floats_of(const Plan *plan, int operand, int64_t matrix) noexcept nogil:
     cdef const Matrices *matrices = &plan.operands[operand]
     return <const float *>matrices.data + matrix_offset(matrices, matrix)
+
+
+cdef inline const void *stored_of(const Plan *plan, int operand, int dtype,
+                                  int64_t matrix) noexcept nogil:
+    cdef const Matrices *matrices = &plan.operands[operand]
+    return matrices.data + matrix_offset(matrices, matrix) * item_size(dtype)
 
 
 cdef inline int64_t integer_of(const Plan *plan, int operand, int64_t matrix,
@@ -333,9 +379,10 @@ cdef void gather_head(const Plan *plan, AttentionBlock *block, Gathered *held,
     if held.keys != block.keys or held.values != block.values:
         held.keys, held.values = block.keys, block.values
         for i in range(plan.keys):
-            memcpy(keys + i * plan.depth, block.keys + i * block.key_stride,
+            memcpy(keys + i * plan.depth, <const float *>block.keys + i * block.key_stride,
                    plan.depth * sizeof(float))
-            memcpy(values + i * plan.value_depth, block.values + i * block.value_stride,
+            memcpy(values + i * plan.value_depth,
+                   <const float *>block.values + i * block.value_stride,
                    plan.value_depth * sizeof(float))
     block.keys, block.key_stride = keys, plan.depth
     block.values, block.value_stride = values, plan.value_depth
@@ -363,6 +410,54 @@ cdef void name_upcoming(const Plan *plan, AttentionBlock *block, int64_t group,
                                  (first_row(plan, later + 1) - row) // plan.group, plan.depth)
 
 
+cdef void restrict_to_part(const Plan *plan, AttentionBlock *block, int64_t task) noexcept nogil:
+    cdef int64_t part = task % plan.parts, row
+    block.softmax = <RowSoftmax *>(plan.partial + task * plan.part_bytes)
+    block.zeroed_rows, block.output_step = ZERO_HIDDEN_ROWS, 1
+    for row in range(block.rows):
+        block.outputs[row] = <float *>(block.softmax + block.rows) + row * plan.value_depth
+        if part > 0:
+            block.first[row] = max(block.first[row], part * KEYS_IN_A_PART)
+            block.sinks[row] = -INFINITY
+        if part < plan.parts - 1:
+            block.end[row] = min(block.end[row], (part + 1) * KEYS_IN_A_PART)
+
+
+# A row's output is the mean of its parts' outputs, weighted by their shares of its softmax.
+cdef void join_row(const Plan *plan, int64_t group, int64_t row) noexcept nogil:
+    cdef const char *parts = plan.partial + group * plan.parts * plan.part_bytes
+    cdef int64_t part, d, step = plan.operands[OUTPUT].step, rows = plan.group * plan.queries
+    cdef float *output = <float *>floats_of(plan, OUTPUT, group * plan.group + row % plan.group)
+    cdef float peak = -INFINITY, total = 0, share
+    cdef const RowSoftmax *softmax
+    cdef const float *partial
+    output += row // plan.group * plan.operands[OUTPUT].stride
+    for part in range(plan.parts):
+        peak = max(peak, (<const RowSoftmax *>(parts + part * plan.part_bytes))[row].peak)
+    for part in range(plan.parts):
+        softmax = <const RowSoftmax *>(parts + part * plan.part_bytes)
+        total += softmax[row].total * expf(softmax[row].peak - peak)
+    cdef bint is_zeroed = plan.zeroed_rows == ZERO_NAN_ROWS or (
+        total == 0 and plan.zeroed_rows == ZERO_HIDDEN_ROWS
+    )
+    for d in range(plan.value_depth):
+        output[d * step] = 0 if total > 0 or is_zeroed else NAN
+    for part in range(plan.parts if total > 0 else 0):
+        softmax = <const RowSoftmax *>(parts + part * plan.part_bytes)
+        share = softmax[row].total * expf(softmax[row].peak - peak) / total
+        partial = <const float *>(softmax + rows) + row * plan.value_depth
+        for d in range(plan.value_depth):
+            output[d * step] += share * partial[d]
+
+
+cdef void join_parts(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
+    cdef const Plan *plan = <const Plan *>context
+    cdef int64_t group, row
+    for group in range(begin, end):
+        for row in range(plan.group * plan.queries):
+            join_row(plan, group, row)
+
+
 # A group's rows go by position first, so that a block's rows see much the same keys. Later blocks
 # come first: under a causal mask they are the longest.
 cdef void attend(void *context, int64_t task, int worker) noexcept nogil:
@@ -370,19 +465,25 @@ cdef void attend(void *context, int64_t task, int worker) noexcept nogil:
     cdef AttentionBlock block
     cdef char *space = plan.scratch + worker * plan.worker_bytes
     cdef float *scratch = <float *>(space + 64)
-    cdef int64_t group = task // plan.blocks, index = plan.blocks - 1 - task % plan.blocks
+    cdef int64_t group = task // (plan.blocks * plan.parts)
+    cdef int64_t index = plan.blocks - 1 - task % plan.blocks
     cdef int64_t matrix = group * plan.group, first = first_row(plan, index), row
     block.rows = first_row(plan, index + 1) - first
     block.scale, block.softcap, block.zeroed_rows = plan.scale, plan.softcap, plan.zeroed_rows
     block.depth, block.value_depth = plan.depth, plan.value_depth
-    block.keys, block.values = floats_of(plan, KEY, matrix), floats_of(plan, VALUE, matrix)
+    block.keys = stored_of(plan, KEY, plan.key_type, matrix)
+    block.values = stored_of(plan, VALUE, plan.value_type, matrix)
+    block.key_format = stored_format(plan.key_type)
+    block.value_format = stored_format(plan.value_type)
     block.key_stride, block.key_step = plan.operands[KEY].step, plan.operands[KEY].stride
     block.value_stride, block.value_step = plan.operands[VALUE].stride, plan.operands[VALUE].step
     block.query_step, block.output_step = plan.operands[QUERY].step, plan.operands[OUTPUT].step
     for row in range(min(plan.group, block.rows)):
         point_rows(plan, &block, matrix + (first + row) % plan.group, row,
                    (first + row) // plan.group)
-    block.upcoming_count = 0
+    block.upcoming_count, block.softmax = 0, NULL
+    if plan.parts > 1:
+        restrict_to_part(plan, &block, task)
     if plan.fetches:
         name_upcoming(plan, &block, group, index)
     if plan.gathers:

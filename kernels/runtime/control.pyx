@@ -5,9 +5,9 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
 from ortpy._kernels.runtime.core cimport (
-    ABSENT, BOOL, INT64, MAX_RANK, Call, Frame, Kernel, Tensor, allocate, checked_axis, describe,
-    expect_tensor, expect_type, from_python, item_size, poll, read_integer, release, retain,
-    set_shape, share, span, to_python,
+    ABSENT, BOOL, INT64, MAX_RANK, OBJECT, Call, Frame, Kernel, Tensor, allocate, checked_axis,
+    describe, expect_tensor, expect_type, from_python, item_size, poll, read_integer, release,
+    retain, set_shape, share, span, to_python,
 )
 from ortpy._kernels.runtime.program cimport Program
 
@@ -68,11 +68,23 @@ cdef class If(Kernel):
         return run_branch(self.else_branch, call)
 
 
+# Leaves a branch as the only holder of what no later step reads, so that it may write in place.
+# The shapes stay, for messages.
+cdef void give_up_last_uses(Call *call) noexcept nogil:
+    cdef int i, dtype
+    for i in range(1, call.input_count if call.frame.observer == NULL else 0):
+        dtype = call.inputs[i].dtype
+        if call.last_use[i] and dtype != OBJECT:
+            release(call.inputs[i])
+            call.inputs[i].dtype = dtype
+
+
 cdef int run_branch(Program branch, Call *call) except -1 nogil:
     cdef int i, count = branch.input_count + branch.output_count
     cdef Tensor *tensors = new_tensors(count)
     try:
         retain_inputs(tensors, call, 1, branch.input_count)
+        give_up_last_uses(call)
         branch.invoke(call.frame, tensors, tensors + branch.input_count)
         for i in range(call.output_count):
             move(call.outputs[i], &tensors[branch.input_count + i])

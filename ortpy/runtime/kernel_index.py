@@ -21,7 +21,8 @@ PACKED = {
 }
 
 MODULES = {
-    "AppendToCache": "attention.decoding",
+    "AppendToCache": "attention.caches",
+    "AppendToWindow": "attention.caches",
     "ArgExtreme": "tensor.reduce",
     "Attention": "attention.fused_attention",
     "AveragePool": "conv.pooling",
@@ -96,7 +97,7 @@ MODULES = {
     "Resize": "image.resize",
     "ReverseSequence": "tensor.timesteps",
     "RoiAlign": "image.warping",
-    "Rotary": "attention.decoding",
+    "Rotary": "attention.rotary",
     "SameShape": "tensor.elementwise",
     "Sampling": "image.resize_axes",
     "Scan": "runtime.control",

@@ -1,4 +1,4 @@
-#include "attention_scores.h"
+#include "attention_rows.h"
 
 // Many rows. Everything is held transposed, a query to a lane: keys and values are then read in
 // place, an element at a time, and the softmax needs no sums across lanes.
@@ -190,11 +190,14 @@ static void hide_out_of_range(const AttentionBlock *block, float *scores, int wi
         }
 }
 
-static void clear_zeroed_rows(const AttentionBlock *block, const Softmax *softmax) {
-    for (int row = 0; row < block->rows; row++)
+static void finish_rows(const AttentionBlock *block, const Softmax *softmax) {
+    for (int row = 0; row < block->rows; row++) {
+        if (block->softmax)
+            block->softmax[row] = (RowSoftmax){softmax->peaks[row], softmax->totals[row]};
         if (is_zeroed(block, softmax->totals[row]))
             for (int64_t d = 0; d < block->value_depth; d++)
                 block->outputs[row][d * block->output_step] = 0;
+    }
 }
 
 // `sums` has whole squares: what lies beyond the last row is read, but never stored.
@@ -237,22 +240,23 @@ static void attend_tile(const AttentionBlock *block, float *scratch) {
         count = least(ATTENTION_KEYS, softmax.end - key);
         int active = active_masks(block, key, count, softmax.peaks);
         if (active < 0) continue;
-        multiply(vectors, count, scores, block->keys + key * block->key_stride, block->key_stride,
-                 block->key_step, queries, block->depth, NULL, &fetcher);
+        const FloatRows keys = key_rows(block, key, count, scratch);
+        multiply(vectors, count, scores, keys.first, keys.stride, keys.step, queries, block->depth,
+                 NULL, &fetcher);
         if (block->softcap) cap_scores(scores, count * width, block->softcap);
         for (int m = 0; m < block->mask_count; m++)
             if (active >> m & 1)
                 mask_tile(&block->masks[m], block->rows, scores, width, key, count);
         hide_out_of_range(block, scores, width, key, count);
         FOR_WIDTH(weigh, vectors, scores, count, &softmax, carry);
-        multiply(vectors, block->value_depth, sums, block->values + key * block->value_stride,
-                 block->value_step, block->value_stride, scores, count, has_sums ? carry : NULL,
-                 &fetcher);
+        const FloatRows values = value_rows(block, key, count, scratch);
+        multiply(vectors, block->value_depth, sums, values.first, values.step, values.stride,
+                 scores, count, has_sums ? carry : NULL, &fetcher);
         has_sums = 1;
     }
     if (!has_sums) memset(sums, 0, block->value_depth * width * sizeof(float));
     unpack_outputs(block, sums, width, softmax.totals);
-    clear_zeroed_rows(block, &softmax);
+    finish_rows(block, &softmax);
 }
 
 // Few rows. Vectors lie along the heads, and each row in turn visits a block of keys and values
@@ -323,24 +327,30 @@ INLINE void add_values(const int vectors, const int last, float *sums, float car
 }
 
 // Each row fetches its share of what the next block will read, so that memory is never idle.
-INLINE void fetch_ahead(const AttentionBlock *block, int row, int64_t key, int64_t end) {
-    const int64_t depth = most(block->depth, block->value_depth);
-    for (key += row; key < end; key += block->rows)
-        for (int64_t d = 0; d < depth; d += LINE_FLOATS) {
-            __builtin_prefetch(block->keys + key * block->key_stride + d);
-            __builtin_prefetch(block->values + key * block->value_stride + d);
+// The addresses may lie beyond the last key, so they are computed as integers.
+INLINE void fetch_ahead(const AttentionBlock *block, int row, int64_t key) {
+    const int key_size = stored_size(block->key_format), size = stored_size(block->value_format);
+    const int64_t bytes = most(block->depth * key_size, block->value_depth * size);
+    for (int64_t at = key + row; at < key + LANES; at += block->rows) {
+        const uintptr_t keys = (uintptr_t)block->keys + at * block->key_stride * key_size;
+        const uintptr_t values = (uintptr_t)block->values + at * block->value_stride * size;
+        for (int64_t i = 0; i < bytes; i += LINE_FLOATS * sizeof(float)) {
+            __builtin_prefetch((const void *)(keys + i));
+            __builtin_prefetch((const void *)(values + i));
         }
+    }
 }
 
-static void attend_row(const AttentionBlock *block, int row, int64_t key, int count, int active,
-                       Softmax *softmax, float *scores, float *sums) {
-    const int64_t depth = block->depth, stride = block->key_stride;
-    const float *query = block->queries[row], *keys = block->keys + key * stride;
-    for (int j = 0; j < count; j += LANES, keys += LANES * stride) {
-        int64_t ahead = key + j + ATTENTION_KEYS;
-        fetch_ahead(block, row, ahead, least(ahead + LANES, softmax->end));
-        vf dots = count - j >= LANES ? dot_keys(query, keys, stride, depth, LANES)
-                                     : dot_keys(query, keys, stride, depth, count - j);
+// Writes the weights of `count` keys, and returns the factor for what was summed before them.
+static float weigh_row(const AttentionBlock *block, int row, const float *keys, int64_t stride,
+                       int64_t key, int count, int active, Softmax *softmax, float *scores) {
+    const int64_t depth = block->depth;
+    const float *query = block->queries[row];
+    for (int j = 0; j < count; j += LANES) {
+        const float *some = keys + j * stride;
+        if (softmax->end > ATTENTION_KEYS) fetch_ahead(block, row, key + j + ATTENTION_KEYS);
+        vf dots = count - j >= LANES ? dot_keys(query, some, stride, depth, LANES)
+                                     : dot_keys(query, some, stride, depth, count - j);
         vf_store(scores + j, dots * block->scale);
     }
     if (block->softcap) cap_scores(scores, count, block->softcap);
@@ -364,40 +374,52 @@ static void attend_row(const AttentionBlock *block, int row, int64_t key, int co
     }
     softmax->peaks[row] = peak;
     softmax->totals[row] = softmax->totals[row] * carry + vf_sum(totals);
+    return carry;
+}
 
-    const float *values = block->values + key * block->value_stride;
+static void sum_row(float *sums, int64_t depth, float carry, const float *weights,
+                    const float *values, int64_t stride, int count) {
     int64_t d = 0;
-    for (; d + 4 * LANES <= block->value_depth; d += 4 * LANES)
-        add_values(4, LANES, sums + d, carry, scores, values + d, block->value_stride, count);
-    for (; d + 2 * LANES <= block->value_depth; d += 2 * LANES)
-        add_values(2, LANES, sums + d, carry, scores, values + d, block->value_stride, count);
-    for (; d < block->value_depth; d += LANES)
-        add_values(1, block->value_depth - d, sums + d, carry, scores, values + d,
-                   block->value_stride, count);
+    for (; d + 4 * LANES <= depth; d += 4 * LANES)
+        add_values(4, LANES, sums + d, carry, weights, values + d, stride, count);
+    for (; d + 2 * LANES <= depth; d += 2 * LANES)
+        add_values(2, LANES, sums + d, carry, weights, values + d, stride, count);
+    for (; d < depth; d += LANES)
+        add_values(1, depth - d, sums + d, carry, weights, values + d, stride, count);
 }
 
 static void attend_few(const AttentionBlock *block, float *scratch) {
     const int64_t depth = block->value_depth, padded = (depth + LANES - 1) / LANES * LANES;
-    float *scores = scratch, *sums = scratch + ATTENTION_KEYS;
+    float *scores = scratch, *sums = scratch + FEW_ROWS * ATTENTION_KEYS, carries[FEW_ROWS];
+    int64_t skipped[FEW_ROWS], seen[FEW_ROWS];
     Softmax softmax;
     start_softmax(&softmax, block, block->rows);
     memset(sums, 0, block->rows * padded * sizeof(float));
     for (int64_t key = softmax.first, count; key < softmax.end; key += count) {
         count = least(ATTENTION_KEYS, softmax.end - key);
-        int active = active_masks(block, key, count, softmax.peaks);
-        for (int row = 0; row < block->rows && active >= 0; row++) {
-            int64_t first = most(key, block->first[row]), end = least(key + count, block->end[row]);
-            if (first < end)
-                attend_row(block, row, first, end - first, active, &softmax, scores,
-                           sums + row * padded);
+        const int active = active_masks(block, key, count, softmax.peaks);
+        if (active < 0) continue;
+        const FloatRows keys = key_rows(block, key, count, scratch);
+        for (int row = 0; row < block->rows; row++) {
+            skipped[row] = most(0, block->first[row] - key);
+            seen[row] = least(count, block->end[row] - key) - skipped[row];
+            if (seen[row] > 0)
+                carries[row] = weigh_row(block, row, keys.first + skipped[row] * keys.stride,
+                                         keys.stride, key + skipped[row], seen[row], active,
+                                         &softmax, scores + row * ATTENTION_KEYS);
         }
+        const FloatRows values = value_rows(block, key, count, scratch);
+        for (int row = 0; row < block->rows; row++)
+            if (seen[row] > 0)
+                sum_row(sums + row * padded, depth, carries[row], scores + row * ATTENTION_KEYS,
+                        values.first + skipped[row] * values.stride, values.stride, seen[row]);
     }
     for (int row = 0; row < block->rows; row++, sums += padded) {
         float share = 1.0f / softmax.totals[row];
         for (int64_t d = 0; d < depth; d += LANES)
             vf_store_upto(block->outputs[row] + d, vf_load(sums + d) * share, depth - d);
     }
-    clear_zeroed_rows(block, &softmax);
+    finish_rows(block, &softmax);
 }
 
 INLINE void rotate_neighbours(float *restrict y, const float *x, const float *cos, const float *sin,

@@ -9,6 +9,14 @@ enum { ATTENTION_UPCOMING = 3, LINE_FLOATS = 16 };
 // Which rows of weights become zeros, where the arithmetic gives NaN.
 enum { ZERO_NO_ROWS, ZERO_HIDDEN_ROWS, ZERO_NAN_ROWS };
 
+// How keys or values are stored. All but float32 are widened a few rows at a time, in cache.
+enum { STORED_FLOAT32, STORED_FLOAT16, STORED_BFLOAT16, STORED_INT8 };
+
+// A row's softmax: its largest score, and the sum of its weights relative to that.
+typedef struct {
+    float peak, total;
+} RowSoftmax;
+
 // A float mask is added to the scores. Where a boolean one differs from `keeps`, `fill` is added to
 // the score, or `replaces` it.
 typedef struct {
@@ -32,7 +40,8 @@ typedef struct {
     int rows, mask_count, upcoming_count, zeroed_rows;
     float scale, softcap;
     int64_t depth, value_depth;
-    const float *keys, *values;
+    const void *keys, *values;
+    int key_format, value_format;
     int64_t key_stride, key_step, value_stride, value_step, query_step, output_step;
     const float *queries[ATTENTION_ROWS];
     float *outputs[ATTENTION_ROWS];
@@ -40,11 +49,17 @@ typedef struct {
     float sinks[ATTENTION_ROWS];                         // a score without a value, or -infinity
     AttentionMask masks[ATTENTION_MASKS];
     Upcoming upcoming[ATTENTION_UPCOMING];
+    RowSoftmax *softmax;  // if set, receives each row's, for joining blocks that share out the keys
 } AttentionBlock;
 
-// Both kernels need this many floats of aligned scratch space.
+// Both kernels need this many floats of aligned scratch space. The last are for widened rows.
+static inline int64_t attention_widened(int64_t depth, int64_t value_depth) {
+    return (depth > value_depth ? depth : value_depth) * ATTENTION_KEYS;
+}
+
 static inline int64_t attention_scratch(int64_t depth, int64_t value_depth) {
-    return (depth + value_depth + 2 * ATTENTION_PADDING + ATTENTION_KEYS) * ATTENTION_ROWS;
+    return (depth + value_depth + 2 * ATTENTION_PADDING + ATTENTION_KEYS) * ATTENTION_ROWS +
+           attention_widened(depth, value_depth);
 }
 
 typedef struct {

@@ -1,5 +1,6 @@
 #include "micro/attention.h"
 
+#include "float16.h"
 #include "harness.h"
 
 enum { MOST_KEYS = 2 * ATTENTION_KEYS + 20 };
@@ -22,11 +23,30 @@ static void add_mask(AttentionBlock *b, int keys) {
         mask->rows[r] = is_boolean ? (void *)(flags + r * row_stride) : terms + r * row_stride;
 }
 
+static const void *random_stored(int format, int count) {
+    float *floats = random_floats(count);
+    if (format == STORED_FLOAT32) return floats;
+    void *stored = random_bytes(format == STORED_INT8 ? count : 2 * count);
+    EACH (i, count) {
+        if (format == STORED_INT8) ((int8_t *)stored)[i] = pick(-2, 2);
+        else if (format == STORED_FLOAT16) ((uint16_t *)stored)[i] = float_to_float16(floats[i]);
+        else ((uint16_t *)stored)[i] = float_to_bfloat16(floats[i]);
+    }
+    return stored;
+}
+
+static double stored_at(const void *stored, int format, int64_t index) {
+    if (format == STORED_FLOAT32) return ((const float *)stored)[index];
+    if (format == STORED_INT8) return ((const int8_t *)stored)[index];
+    const uint16_t half = ((const uint16_t *)stored)[index];
+    return format == STORED_FLOAT16 ? float16_to_float(half) : bfloat16_to_float(half);
+}
+
 static double score_of(const AttentionBlock *b, int row, int key) {
     double score = 0;
     EACH (d, b->depth)
         score += (double)b->queries[row][d * b->query_step] *
-                 b->keys[key * b->key_stride + d * b->key_step];
+                 stored_at(b->keys, b->key_format, key * b->key_stride + d * b->key_step);
     score *= b->scale;
     if (b->softcap) score = tanh(score / b->softcap) * b->softcap;
     EACH (m, b->mask_count) {
@@ -43,10 +63,12 @@ static void expect_row(const AttentionBlock *b, int row) {
     double weights[MOST_KEYS], total = exp(b->sinks[row]);
     for (int k = b->first[row]; k < b->end[row]; k++)
         total += weights[k] = exp(score_of(b, row, k));
+    if (total) expect_near(b->softmax[row].total * exp(b->softmax[row].peak) / total, 1, 1e-5);
     EACH (d, b->value_depth) {
         double sum = 0;
         for (int k = b->first[row]; k < b->end[row]; k++)
-            sum += weights[k] * b->values[k * b->value_stride + d * b->value_step];
+            sum += weights[k] *
+                   stored_at(b->values, b->value_format, k * b->value_stride + d * b->value_step);
         expect_near(b->outputs[row][d * b->output_step], total ? sum / total : 0, 1e-5);
     }
 }
@@ -57,15 +79,20 @@ static void test_block(const AttentionOps *ops, int is_tile, int rows, int depth
     const int is_strided = is_tile && pick(0, 1), is_windowed = pick(0, 1);
     start_case("tile %d, %d rows, %d keys, depths %d and %d, strided %d", is_tile, rows, keys,
                depth, value_depth, is_strided);
+    const int key_format = pick(0, 1) * pick(1, 3), value_format = pick(0, 1) * pick(1, 3);
+    RowSoftmax softmax[ATTENTION_ROWS];
     AttentionBlock b = {
+        .softmax = softmax,
         .rows = rows,
         .zeroed_rows = ZERO_HIDDEN_ROWS,
         .scale = 0.4f,
         .softcap = pick(0, 3) ? 0 : 2,
         .depth = depth,
         .value_depth = value_depth,
-        .keys = random_floats(keys * depth),
-        .values = random_floats(keys * value_depth),
+        .keys = random_stored(key_format, keys * depth),
+        .values = random_stored(value_format, keys * value_depth),
+        .key_format = key_format,
+        .value_format = value_format,
         .key_stride = is_strided ? 1 : depth,
         .key_step = is_strided ? keys : 1,
         .value_stride = is_strided ? 1 : value_depth,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
@@ -10,14 +9,12 @@ import numpy as np
 
 from ortpy import errors
 from ortpy._kernels.dtypes import FLOAT32, INT64
-from ortpy.compiler.graph.ir import Fact, Node, Value
-from ortpy.compiler.opdef import kernels
+from ortpy.compiler.graph.ir import Node, Value
 from ortpy.compiler.opdef.builder import Builder, rank_of
-from ortpy.compiler.opdef.registry import INTERNAL, MICROSOFT, composite, operator
+from ortpy.compiler.opdef.registry import MICROSOFT, composite
 from ortpy.compiler.opdef.signature import Ints
 from ortpy.compiler.ops.attention.standard import (
     MASKED,
-    WEIGHTS,
     Mask,
     Scoring,
     attend,
@@ -30,8 +27,6 @@ from ortpy.compiler.ops.attention.standard import (
     swap_heads,
     wants,
 )
-from ortpy.compiler.ops.nn.norm import normalise_layers
-from ortpy.runtime.plan import Recipe
 
 ROTARY_BASE = 10000.0
 MAX_ROTARY_WIDTH = 1 << 16  # a table of frequencies is made at load
@@ -42,7 +37,7 @@ def _refuse(**features: object) -> None:
         raise errors.NotImplemented(f"ortpy does not support its {' or '.join(used)}")
 
 
-def _cut(g: Builder, x: Value, sizes: Sequence[int], axis: int) -> list[Value]:
+def cut(g: Builder, x: Value, sizes: Sequence[int], axis: int) -> list[Value]:
     if x.shape and isinstance(size := x.shape[axis], int) and size != sum(sizes):
         raise errors.InvalidGraph(f"a size of {size} does not divide into {list(sizes)}")
     return g.several("Split", len(sizes), x, list(sizes), axis=axis)
@@ -60,6 +55,19 @@ def _padding_mask(g: Builder, mask: Value, batch: Value, total: Value, fill: flo
     if mask.rank not in (2, 3):
         raise errors.NotImplemented(f"the padding mask must have rank 1, 2 or 3, not {mask.rank}")
     return Mask(g.Unsqueeze(g.Greater(mask, 0), [1, 2] if mask.rank == 2 else [1]), fill=fill)
+
+
+def _are_equally_long(query: Value, key: Value) -> bool:
+    return bool(query.shape and key.shape and query.shape[2] == key.shape[2])
+
+
+def _causal_mask(g: Builder, query: Value, key: Value, offset: Value | None) -> Mask:
+    """As in onnxruntime, the last query sees every key, even where there are more new keys."""
+    count, total = length_of(g, query, 2), length_of(g, key, 2)
+    queries = g.Unsqueeze(positions(g, count), [1])
+    own = queries if offset is None else g.Add(queries, offset)
+    last_seen = g.Where(g.Equal(queries, g.Sub(count, 1)), total, own)
+    return Mask(g.LessOrEqual(positions(g, total), last_seen))
 
 
 def _attend_with_past(
@@ -83,10 +91,14 @@ def _attend_with_past(
     if padding is not None:
         total = g.Add(length_of(g, past[0], 2), added) if past else added
         masks.append(_padding_mask(g, padding, length_of(g, source, 0), total, fill))
+    offsets = length_of(g, past[0], 2) if past and unidirectional else None
+    if unidirectional and not _are_equally_long(query, heads[1]):
+        masks.append(_causal_mask(g, query, key, offsets))
+        unidirectional, offsets = 0, None
     scoring = Scoring(
         scale or None,
         masks=masks if bias is None else [*masks, Mask(bias)],
-        offsets=length_of(g, past[0], 2) if past and unidirectional else None,
+        offsets=offsets,
         right=0 if unidirectional else -1,
     )
     output, *scores = attend(g, (query, key, value), scoring, scores_at)
@@ -117,7 +129,7 @@ def attend_packed(
     rotary_width: int = 0,
 ) -> list[Value]:
     """Attention after its projection. Without `sizes`, query, key and value are equally wide."""
-    parts = _cut(g, qkv, sizes, 2) if sizes else g.several("Split", 3, qkv, axis=2, num_outputs=3)
+    parts = cut(g, qkv, sizes, 2) if sizes else g.several("Split", 3, qkv, axis=2, num_outputs=3)
     heads = [split_heads(g, part, num_heads) for part in parts]
     if rotary_width:
         tables = _fixed_tables(g, qkv, past, rotary_width)
@@ -249,116 +261,3 @@ def rotary_embedding(
     else:
         x = g.Reshape(input, g.Concat([0, 0, -1], g.Mul(length_of(g, cos_cache, 1), 2), axis=0))
     return join_heads(g, rotate(g, x, tables, 2, rotary_embedding_dim or -1, interleaved))
-
-
-def _cache_facts(node: Node) -> Fact:
-    new = node.inputs[0]
-    batch, _, heads, size = new.shape or [None] * 4
-    return Fact(new.dtype, [batch, heads, None, size])
-
-
-@operator(domain=INTERNAL, facts=_cache_facts, keeps_halves=True)
-def append_to_cache(new: Value, starts: Value, total: Value, past: Value | None = None) -> Recipe:
-    return kernels.AppendToCache()
-
-
-def _normalise_heads(g: Builder, x: Value, weight: Value, epsilon: float) -> Value:
-    return normalise_layers(g, "RMSNorm", (x, weight, None), -1, epsilon)[0]
-
-
-@composite(domain=MICROSOFT)
-def group_query_attention(
-    g: Builder,
-    query: Value,
-    key: Value | None = None,
-    value: Value | None = None,
-    past_key: Value | None = None,
-    past_value: Value | None = None,
-    seqlens_k: Value | None = None,
-    total_sequence_length: Value | None = None,
-    cos_cache: Value | None = None,
-    sin_cache: Value | None = None,
-    position_ids: Value | None = None,
-    attention_bias: Value | None = None,
-    head_sink: Value | None = None,
-    k_scale: Value | None = None,
-    v_scale: Value | None = None,
-    q_norm_weight: Value | None = None,
-    k_norm_weight: Value | None = None,
-    query_seqlens: Value | None = None,
-    *,
-    num_heads: int,
-    kv_num_heads: int,
-    causal: int = 1,
-    do_rotary: int = 0,
-    k_norm_epsilon: float | None = None,
-    k_quant_type: str = "NONE",
-    kv_cache_bit_width: int = 0,
-    local_window_size: int = -1,
-    q_norm_epsilon: float | None = None,
-    qk_norm_epsilon: float = 1e-6,
-    qk_output: int = 0,
-    rotary_interleaved: int = 0,
-    scale: float = 0.0,
-    sliding_window_cache: int = 0,
-    smooth_softmax: int = 0,
-    softcap: float = 0.0,
-    v_quant_type: str = "NONE",
-    node: Node,
-) -> list[Value]:
-    _refuse(
-        k_quant_type=k_quant_type != "NONE",
-        v_quant_type=v_quant_type != "NONE",
-        sliding_window_cache=sliding_window_cache,
-    )
-    if (q_norm_weight is None) != (k_norm_weight is None):
-        raise errors.InvalidGraph("q_norm_weight and k_norm_weight must be given together")
-    if seqlens_k is None or total_sequence_length is None:
-        raise errors.InvalidGraph("seqlens_k and total_sequence_length are required")
-    added = length_of(g, query, 1)
-    appended = added if key is None else length_of(g, key, 1)  # none, if layers share a cache
-    if key is None or value is None:
-        heads = [num_heads, kv_num_heads, kv_num_heads]
-        query, key, value = _cut(g, split_heads(g, query, sum(heads)), heads, 2)
-    else:
-        query = split_heads(g, query, num_heads)
-        key, value = (split_heads(g, x, kv_num_heads) for x in (key, value))
-    if q_norm_weight is not None and k_norm_weight is not None:
-        query = _normalise_heads(g, query, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
-        key = _normalise_heads(g, key, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
-
-    lengths = g.Add(g.Cast(per_sequence(g, seqlens_k), to=INT64), 1)
-    counts = [added, appended]
-    if query_seqlens is not None:
-        counts = [g.Cast(per_sequence(g, query_seqlens), to=INT64)] * 2
-    # A padded prompt is longer than its sequence.
-    offsets, starts = (g.Max(g.Sub(lengths, count), 0) for count in counts)
-    if do_rotary:
-        if cos_cache is None or sin_cache is None:
-            raise errors.InvalidGraph("do_rotary needs cos_cache and sin_cache")
-        if position_ids is None:
-            position_ids = g.Add(g.Reshape(offsets, [-1, 1]), positions(g, added))
-        tables = [g.Gather(table, position_ids) for table in (cos_cache, sin_cache)]
-        query, key = (rotate(g, x, tables, 2, -1, rotary_interleaved) for x in (query, key))
-    key, value = (
-        g.op(f"{INTERNAL}.AppendToCache", new, starts, total_sequence_length, past)
-        for new, past in ((key, past_key), (value, past_value))
-    )
-
-    sinks = g.constant(0, query.dtype) if smooth_softmax == 1 else None
-    scoring = Scoring(
-        scale or None,
-        softcap,
-        masks=[] if attention_bias is None else [Mask(attention_bias)],
-        short_masks=True,
-        offsets=offsets,
-        left=local_window_size - 1 if local_window_size > 0 else -1,
-        right=0 if causal else -1,
-        lengths=lengths,
-        sinks=sinks if head_sink is None else g.Reshape(head_sink, [-1, 1, 1]),
-    )
-    scores_at = {1: MASKED, 2: WEIGHTS}.get(qk_output) if wants(node, 3) else None
-    output, *scores = attend(g, (swap_heads(g, query), key, value), scoring, scores_at)
-    if scores_at == MASKED:  # hidden scores are given as zeros
-        scores = [g.Where(g.Equal(x, -math.inf), g.constant(0, x.dtype), x) for x in scores]
-    return [join_heads(g, swap_heads(g, output)), key, value, *scores]

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ortpy._kernels.attention.fused_attention import MASK_LIMIT
-from ortpy._kernels.dtypes import BOOL, FLOAT32, FLOAT64, HALVES
+from ortpy._kernels.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, INT8
 from ortpy.compiler.graph.ir import Fact, Node, Value
 from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder, rank_of
@@ -22,6 +22,7 @@ from ortpy.runtime.plan import Recipe
 
 ATTENTION, ROTARY = f"{INTERNAL}.Attention", f"{INTERNAL}.Rotary"
 SWAP_HEADS = (0, 2, 1, 3)
+CACHE_TYPES = (*HALVES, INT8)  # besides float32, in which the kernel reads keys and values
 
 # The stages at which the scores can be an output.
 PRODUCT, CAPPED, MASKED, WEIGHTS = range(4)

@@ -1,0 +1,9 @@
+from ortpy._kernels.runtime.core import Kernel
+
+class AppendToCache(Kernel):
+    def __init__(self, axis: int, is_token_major: bool) -> None: ...
+
+class AppendToWindow(Kernel):
+    def __init__(self, window: int) -> None: ...
+
+def evicted(length: int, capacity: int, window: int) -> int: ...
