@@ -299,6 +299,10 @@ cdef void transform_signals(void *context, int64_t begin, int64_t end, int worke
         result = transform(&job.transform, space)
         for i in range(length if job.inverse else 0):
             result[i] = Complex(result[i].re / length, -result[i].im / length)
+        if job.parts == 1:  # the sign of a rounding error would decide between phases pi and -pi
+            result[0].im = 0
+            if length % 2 == 0:
+                result[length // 2].im = 0
         store_signal(job, frame * job.bins * inner + signal % inner, result)
 
 

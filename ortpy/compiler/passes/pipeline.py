@@ -12,7 +12,7 @@ from ortpy.compiler.passes.rewrite import Rules, rewrite
 from ortpy.compiler.passes.rows import leave_out_rows
 from ortpy.compiler.passes.simplify import arithmetic as simplify_arithmetic
 from ortpy.compiler.passes.simplify import control as simplify_control
-from ortpy.compiler.passes.simplify import expand, fold
+from ortpy.compiler.passes.simplify import expand, fold, phase
 from ortpy.compiler.passes.simplify import shapes as simplify_shapes
 from ortpy.compiler.passes.simplify.duplicates import merge_duplicates
 from ortpy.compiler.passes.simplify.halves import widen_halves
@@ -30,7 +30,8 @@ SIMPLIFY = Rules(
 
 def optimise(graph: Graph, tuning: Tuning) -> None:
     expand.check(graph)
-    rewrite(graph, SIMPLIFY if tuning.simplify else expand.rules, refresh_facts=True)
+    first = SIMPLIFY if tuning.simplify else expand.rules
+    rewrite(graph, Rules(first, phase.rules), refresh_facts=True)
     widen_halves(graph)
     if not tuning.simplify:
         return
