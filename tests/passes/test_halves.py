@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support import check, f32, i64, rand, steps
+from support import build, check, f32, i64, rand, reference_answer, steps
 
 halves = pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
 
@@ -61,3 +61,30 @@ def test_an_attribute_is_not_rounded(half, alpha, size):
     body = f"g = Gemm<alpha={alpha}>(x, x, c)  y = Mul(g, big)"
     big = np.array(1024, half)
     check(body, {"x": x, "c": c}, (want * 1024).astype(half), {"big": big}, tol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "observer",
+    [
+        "o = Identity(t)",
+        "o = IsInf(t)",
+        "o = Cast<to=1>(t)",
+        "o = Greater(t, limit)",
+        "o = Equal(t, limit)",
+        "o = ArgMax(t)",
+        "u = Concat<axis=0>(t, x)  o = IsInf(u)",
+    ],
+)
+def test_an_observed_value_is_rounded_for_all_its_readers(observer):
+    x, limit = np.float16([256, 300, 45.28, 2]), np.float16(2050)
+    with np.errstate(over="ignore"):
+        want = {"y": np.sqrt(x * x)}
+        body = f"t = Mul(x, x)  {observer}  y = Sqrt(t)"
+        (want["o"],) = reference_answer(build(body, {"x": x}, "o", {"limit": limit}), {"x": x})
+    check(body, {"x": x}, want, {"limit": limit}, tol=0)
+
+
+def test_a_cast_within_a_composite_observes_nothing():
+    x = np.float16([[300, -300]])
+    body = "a = Abs(x)  t = Mul(a, x)  y = LayerNormalization(t, one)"
+    check(body, {"x": x}, np.float16([[1, -1]]), {"one": np.ones(2, np.float16)}, tol=0)

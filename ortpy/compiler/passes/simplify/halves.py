@@ -1,7 +1,8 @@
 """Computes float16 and bfloat16 values in float32.
 
-Results stay float32 from node to node, and are rounded only where their type shows: in an explicit
-Cast, a graph's outputs, a subgraph's inputs or a sequence.
+Results stay float32 from node to node, unless the model can observe them: by returning, casting
+or comparing them, or by handing them to a subgraph or a sequence. Such a value is rounded where it
+is made, so that all its readers agree. If x * x overflows float16, IsInf then says so.
 """
 
 from __future__ import annotations
@@ -14,6 +15,14 @@ from ortpy.compiler.opdef.builder import Builder, Rounded
 from ortpy.compiler.opdef.infer import infer, operator_of
 from ortpy.runtime.constant import KEPT_ELEMENTS, Constant
 
+OBSERVERS = frozenset(
+    {
+        *("Cast", "CastLike", "BitCast", "IsInf", "Sign", "NonZero", "Unique"),
+        *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
+        *("ArgMax", "ArgMin", "TopK", "Hardmax"),
+    }
+)
+
 
 def widen_halves(graph: Graph) -> None:
     Widener({}).widen(graph)
@@ -21,6 +30,25 @@ def widen_halves(graph: Graph) -> None:
 
 def _is_half(value: Value | None) -> bool:
     return value is not None and value.dtype in HALVES and not value.container
+
+
+def _observes(node: Node) -> bool:
+    """A Cast or a comparison within a composite is not the model's, and does not count."""
+    if node.graphs or any(value.container for value in node.outputs):
+        return True
+    return bool(node.origins) and node.origins[0].op in OBSERVERS
+
+
+def _observed_values(graph: Graph, *, with_outputs: bool) -> set[Value]:
+    """What is observed after being moved or reshaped counts as observed itself."""
+    observed = set(filter(_is_half, graph.outputs if with_outputs else ()))
+    for node in reversed(graph.nodes):
+        if (halves := list(filter(_is_half, node.inputs))) and (
+            _observes(node)
+            or (operator_of(node).keeps_halves and not observed.isdisjoint(node.outputs))
+        ):
+            observed.update(halves)
+    return observed
 
 
 class Widener:
@@ -31,6 +59,7 @@ class Widener:
         self.casts: dict[Value, Value] = {}
 
     def widen(self, graph: Graph, *, wide_outputs: bool = False) -> None:
+        observed = _observed_values(graph, with_outputs=not wide_outputs)
         for node in graph.nodes:
             for body in node.graphs:
                 Widener(self.constants).widen(body)
@@ -39,9 +68,18 @@ class Widener:
                     self.visit(node)
                     break
             self.nodes.append(node)
+            for value in node.outputs:
+                if value in observed and value in self.declared:
+                    self.round_for_all_readers(value, node)
         convert = self.wide if wide_outputs else self.narrow
         graph.sink.set_inputs([convert(value, graph.sink) for value in graph.outputs])
         graph.nodes = self.nodes
+
+    def round_for_all_readers(self, value: Value, producer: Node) -> None:
+        readers = list(value.uses)
+        rounded = self.cast(value, self.declared[value], producer)
+        for reader in readers:
+            reader.set_inputs([rounded if x is value else x for x in reader.inputs])
 
     def visit(self, node: Node) -> None:
         if not self.runs_wide(node):
@@ -64,7 +102,8 @@ class Widener:
             return False
         if not operator_of(node).keeps_halves:
             return True
-        # What only moves data follows the data: a feed or a large table is moved while narrow.
+        # An operator that only moves data takes it as it comes: a feed or a large table stays in
+        # 16 bits, a computed value in 32.
         return any(value in self.declared for value in values) or all(
             value.constant is not None and value.constant.size <= KEPT_ELEMENTS
             for value in filter(_is_half, values)
