@@ -45,8 +45,9 @@ class Builder:
     the type of the node's first Value). Composites are expanded at once, so results have facts.
     """
 
-    def __init__(self, origins: tuple[Origin, ...]) -> None:
+    def __init__(self, origins: tuple[Origin, ...], *, in_body: bool = False) -> None:
         self.origins = origins
+        self.in_body = in_body  # of an If or a loop, so that the nodes may never run
         self.nodes: list[Node] = []
 
     def __getattr__(self, op: str) -> Callable[..., Value]:

@@ -59,7 +59,9 @@ class Rules:
         return self._by_op[op]
 
 
-def rewrite(graph: Graph, rules: Rules, *, refresh_facts: bool = False) -> None:
+def rewrite(
+    graph: Graph, rules: Rules, *, refresh_facts: bool = False, is_body: bool = False
+) -> None:
     """Rules see each node after its producers, and then the nodes that they have written.
 
     Subgraphs are rewritten too. Whatever loses its last reader is removed.
@@ -73,7 +75,7 @@ def rewrite(graph: Graph, rules: Rules, *, refresh_facts: bool = False) -> None:
             _rewrite_bodies(node, rules, refresh_facts)
         if refresh_facts or node.graphs:
             infer(node)
-        if (written := _apply(rules.for_op(node.op), node)) is None:
+        if (written := _apply(rules.for_op(node.op), node, is_body)) is None:
             kept.append(node)
         else:
             pending += reversed(written)
@@ -90,13 +92,13 @@ def _rewrite_bodies(node: Node, rules: Rules, refresh_facts: bool) -> None:
         with blame(node):
             body_facts(node)
     for body in node.graphs:
-        rewrite(body, rules, refresh_facts=refresh_facts)
+        rewrite(body, rules, refresh_facts=refresh_facts, is_body=True)
 
 
-def _apply(rules: list[Rule], node: Node) -> list[Node] | None:
+def _apply(rules: list[Rule], node: Node, in_body: bool) -> list[Node] | None:
     if not rules:
         return None
-    g = Builder(node.origins[:1])
+    g = Builder(node.origins[:1], in_body=in_body)
     try:
         for rule in rules:
             if (results := rule(g, node)) is not None:

@@ -1,7 +1,10 @@
 """Attention whose heads are folded into the batch, and whose scores are unfolded to be masked.
 
-The masks are folded in place of that. Shapes are compared as the targets of Reshapes spell them:
-facts say less, because a size that turns out to be 0 means "as before" to a Reshape.
+Exporters write [batch * heads, queries, keys] -> Reshape to [batch, heads, queries, keys] -> add
+a mask -> Reshape back. Here the mask is reshaped instead, so that the scores need not exist.
+
+Shapes are read from the Reshapes' targets. The facts know less, because they must allow for a
+computed size that turns out to be 0, which a Reshape takes as "keep this dimension".
 """
 
 from __future__ import annotations
@@ -43,14 +46,30 @@ def _spelt_shape(value: Value) -> Shape | None:
 
 
 def _scores_shape(operands: Sequence[Value]) -> Shape | None:
-    """Only if no mask could widen it: the folded axis is then the same for all three, and not 1."""
+    """If query, key and value share a first axis that is longer than 1, as folded heads do."""
     query, key, value = (_spelt_shape(x) or () for x in operands)
     if not len(query) == len(key) == len(value) == 3:
         return None
-    heads = query[0].number if isinstance(query[0], Product) else query[0]
     if not (same_size(query[0], key[0]) and same_size(query[0], value[0])):
         return None
-    return (*query[:2], key[2]) if isinstance(heads, int) and heads > 1 else None
+    return (*query[:2], key[2]) if _exceeds_one(query[0]) else None
+
+
+def _may_widen(mask: Value, scores: Shape, following: Node | None) -> bool:
+    """Whether broadcasting could enlarge the scores, unnoticed by the Reshape that follows."""
+    if following is not None and not {0, -1} & set(following.inputs[1].items or ()):
+        return False
+    if following is not None and same_shape(following.inputs[0].shape, scores):
+        return False
+    if mask.shape is None or len(mask.shape) > len(scores):
+        return True
+    pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
+    return not all(own == 1 or same_size(own, dim) or _exceeds_one(dim) for own, dim in pairs)
+
+
+def _exceeds_one(size: Dim) -> bool:
+    factor = size.number if isinstance(size, Product) else size
+    return isinstance(factor, int) and factor > 1
 
 
 def _size(g: Builder, wanted: Dim, tensors: list[Value], targets: list[Value]) -> Any:
@@ -84,6 +103,8 @@ def fold_masks(
     if not (all(shapes) and same_shape(shapes[0], shapes[-1])):
         return None
     if not same_size(shapes[0][-1], shapes[before_softmax][-1]):
+        return None
+    if any(_may_widen(mask, shapes[at], [*reshapes, None][at]) for mask, at in masks):
         return None
 
     tensors, targets = list(operands[:2]), [reshape.inputs[1] for reshape in reshapes]

@@ -20,6 +20,7 @@ from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.passes.rewrite import Results, Rules
 
 MAX_DEPTH = 6
+MAX_SCALE = 1e30  # numbers that are merged into one must not leave float32's range
 ROOT_HALF, ROOT_TWO_OVER_PI, GELU_CUBIC = math.sqrt(0.5), math.sqrt(2 / math.pi), 0.044715
 
 Polynomial = dict[int, float]  # from powers to coefficients
@@ -45,6 +46,8 @@ def gated_product(g: Builder, node: Node) -> Results:
     for gate in factors if len(factors) > 1 else ():
         for x in factors:
             if x is not gate and (found := _recognise(gate, x)):
+                if not 1 / MAX_SCALE < abs(scale * found.scale) < MAX_SCALE:
+                    return None
                 factors.remove(gate)
                 factors.remove(x)
                 y = reduce(g.Mul, factors, g.op(found.op, x, **found.attrs))

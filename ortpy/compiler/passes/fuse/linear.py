@@ -14,6 +14,9 @@ from ortpy.runtime.constant import Array, Constant
 
 CONVOLUTIONS = ("ortpy.Conv", "ortpy.ConvTranspose")
 MAX_TERM = 1 << 20
+# Larger weights are not read just to learn that a moderate factor keeps them in range.
+MAX_CHECKED_WEIGHTS = 1 << 16
+LEAST_NORMAL = 2.0**-126
 
 rules = Rules()
 
@@ -61,8 +64,19 @@ def _output_channels(layer: Node) -> int:
 
 
 def is_moderate(terms: Array) -> bool:
-    """Whether they may merge with others: a huge number, added and taken off again, rounds."""
+    """Whether scales or shifts may be merged with others.
+
+    A huge shift may be meant to round: (x + 2^23) - 2^23 is a whole number.
+    """
     return bool((np.abs(terms) <= MAX_TERM).all())
+
+
+def stays_in_range(values: Array, factors: Array) -> bool:
+    """Whether the float32 products neither overflow nor underflow, so that they can be stored."""
+    with np.errstate(all="ignore"):
+        before, after = np.abs(values), np.abs(values * factors)
+    vanishes = (after < LEAST_NORMAL) & (before > 0) & (factors != 0)
+    return not (vanishes | (np.isinf(after) & np.isfinite(before))).any()
 
 
 def _layer_and_terms(node: Node, side: int) -> tuple[Node, Array, Array | None] | None:
@@ -111,10 +125,14 @@ def fold_scale(g: Builder, node: Node) -> Results:
     if groups < 1 or weights.shape[0] % groups or not weights.size:
         return None
 
+    grouped = groups, weights.shape[0] // groups, weights.shape[1], -1
+    factors = scale.reshape((groups, 1, -1, 1) if transposed else (groups, -1, 1, 1))
+    is_checked = weights.size <= MAX_CHECKED_WEIGHTS or (np.abs(scale) < 1 / MAX_TERM).any()
+    if is_checked and not stays_in_range(weights.array().reshape(grouped), factors):
+        return None
+
     def scaled(values: Array) -> Array:
-        grouped = values.reshape(groups, len(values) // groups, values.shape[1], -1)
-        factors = scale.reshape((groups, 1, -1, 1) if transposed else (groups, -1, 1, 1))
-        return (grouped * factors).reshape(values.shape)
+        return (values.reshape(grouped) * factors).reshape(values.shape)
 
     return g.copy(
         layer, layer.inputs[0], weights.derive(scaled), None if bias is None else bias * scale

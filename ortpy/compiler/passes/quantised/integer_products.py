@@ -11,7 +11,7 @@ from ortpy.compiler.graph.ir import Node, Value
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.ops.quantised.integer import PRODUCT
 from ortpy.compiler.ops.quantised.quantise import BYTES, is_single
-from ortpy.compiler.passes.fuse.linear import is_moderate
+from ortpy.compiler.passes.fuse.linear import is_moderate, stays_in_range
 from ortpy.compiler.passes.rewrite import Results, Rules
 
 X_SCALE, SCALES, BIAS, RESIDUAL = range(4, 8)  # among a product's inputs
@@ -72,6 +72,8 @@ def absorb_scales(g: Builder, node: Node) -> Results:
             continue
         scales, bias = product.inputs[SCALES].array().ravel(), product.input(BIAS)
         if (numbers := _per_column(factor, product)) is not None:
+            if not stays_in_range(scales, numbers):
+                return None
             shifts = None if bias is None else bias.array() * numbers
             return g.copy(product, *operands(product, {SCALES: scales * numbers, BIAS: shifts}))
         if bias or product.input(X_SCALE):
@@ -79,7 +81,8 @@ def absorb_scales(g: Builder, node: Node) -> Results:
         parts = factor.producer.inputs if factor.made_by("Mul") else []
         for single, constant in (parts, parts[::-1]) if parts else ():
             numbers = _per_column(constant, product)
-            if numbers is not None and _run_time_scale(single, product):
+            fits = numbers is not None and stays_in_range(scales, numbers)
+            if fits and _run_time_scale(single, product):
                 changed = {X_SCALE: single, SCALES: scales * numbers}
                 return g.copy(product, *operands(product, changed))
         if _run_time_scale(factor, product):

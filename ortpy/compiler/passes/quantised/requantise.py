@@ -9,12 +9,13 @@ import numpy as np
 
 from ortpy._kernels.dtypes import FLOAT32, numpy_type
 from ortpy.compiler.graph.ir import Node, Value
-from ortpy.compiler.opdef.builder import Builder
+from ortpy.compiler.opdef.builder import Builder, as_list
 from ortpy.compiler.opdef.infer import operator_of
 from ortpy.compiler.ops.quantised.quantise import QuantParams
 from ortpy.compiler.passes.quantised.integer_products import RESIDUAL, operands, private_product
 from ortpy.compiler.passes.quantised.parameters import dequantise, dequantised, params_of, quantise
 from ortpy.compiler.passes.rewrite import Results, Rules
+from ortpy.compiler.passes.simplify.fold import fold
 
 MAX_TABULATED_NODES = 16
 REARRANGEMENTS = frozenset({"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
@@ -149,10 +150,12 @@ def _tabulated(g: Builder, quantiser: Node) -> Value | None:
     (quantised,) = sources
     if max(ranks) > (quantised.rank or 0):
         return None
-    if quantised.constant is not None:  # perhaps a table that failed to fold, which would loop
-        return None
     every_byte = np.arange(256, dtype=np.uint8).view(numpy_type(quantised.dtype))
-    copies = {quantised: g.constant(every_byte)}
+    tables = {quantised: g.constant(every_byte)}
     for node in (*nodes, quantiser):
-        copies[node.output] = g.copy(node, *(copies.get(value, value) for value in node.inputs))
-    return g.op("ortpy.LookUpBytes", quantised, copies[quantiser.output])
+        entries = g.copy(node, *(tables.get(value, value) for value in node.inputs))
+        # It may fail, as by dividing by zero, for a byte that the real input never holds.
+        if not (folded := entries.producer and fold(g, entries.producer)):
+            return None
+        (tables[node.output],) = as_list(folded)
+    return g.op("ortpy.LookUpBytes", quantised, tables[quantiser.output])

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ortpy._kernels.dtypes import HALVES, numpy_type
+from ortpy._kernels.dtypes import FLOATS, HALVES, numpy_type
 from ortpy._kernels.runtime.program import StepFailure
 from ortpy.compiler.graph.ir import Graph, Node, Value
 from ortpy.compiler.lower import lower
@@ -66,6 +66,8 @@ def fold(g: Builder, node: Node) -> Results:
         if is_large and output.dtype and len(node.outputs) == 1:
             # Computed when it is packed, so that weights do not pile up.
             compute = partial(_compute, node, constants)
+            if g.in_body and not _cannot_fail(node):
+                compute()  # a failure while packing would refuse the whole model
             sources = filter(None, constants)
             return g.constant(Constant.deferred(output.dtype, shape, compute, *sources))
         results = _evaluate(node, constants, memory_limit=16 * allowed)
@@ -74,6 +76,14 @@ def fold(g: Builder, node: Node) -> Results:
     if not all(isinstance(result, np.ndarray) and result.size <= allowed for result in results):
         return None
     return [g.constant(result) for result in results]
+
+
+def _cannot_fail(node: Node) -> bool:
+    """For what exporters commonly do to weights, which are then read only once."""
+    x = node.inputs[0]
+    if node.op == "Transpose":
+        return sorted(node.attrs["perm"] or range(x.rank)) == list(range(x.rank))
+    return node.op == "Cast" and {x.dtype, node.output.dtype} <= FLOATS
 
 
 def _compute(node: Node, constants: list[Any]) -> Any:
