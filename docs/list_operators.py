@@ -58,6 +58,8 @@ def row(domain: str, name: str, operators: list[Operator], first: int) -> str:
             since = spans.pop()[0]
         spans.append((since, operator.until, way))
     cells = []
+    if spans[-1][0] == NEWEST:  # the composites before it only put nodes into its form
+        spans = [(spans[0][0], NEWEST, spans[-1][2])]
     for since, until, way in spans:
         until = NEWEST_OPSETS.get(domain, since) if until == NEWEST else until
         cells.append((f"{since} to {until}" if since < until else str(since), way))

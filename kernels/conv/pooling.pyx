@@ -290,7 +290,6 @@ cdef class LRN(Kernel):
         if size < 1:
             raise errors.InvalidGraph(f"size must be positive, but is {size}")
         self.form = LrnForm(0, (size - 1) // 2, size // 2, bias, alpha / size, beta)
-        self.flushes_denormals = True
 
     cdef int prepare(self, Call *call) except -1 nogil:
         cdef LrnPlan *plan = <LrnPlan *>call.plan

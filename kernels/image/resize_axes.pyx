@@ -1,9 +1,10 @@
 """What Resize does along each axis.
 
-Lengths and coordinates are computed in float32, the type of `scales`: 10 * 0.7 is then 7.
+Lengths and coordinates are computed in float32, the type of `scales`: 10 * 0.7 is then 7. Only
+rounding to the nearest pixel needs more, to tell a tie.
 """
 
-from libc.math cimport ceil, fabs, floor
+from libc.math cimport ceil, fabs, floor, rint
 from libc.stdint cimport INT32_MAX
 
 from ortpy._kernels.runtime.core cimport (
@@ -113,6 +114,24 @@ cdef float coordinate(int kind, const ResizedAxis *axis, float o) noexcept nogil
     return 0 if kind == PYTORCH and not steps else centred
 
 
+cdef double exact_coordinate(int kind, const ResizedAxis *axis, double o) noexcept nogil:
+    """With one division, by the fraction that the scale stands for, so that a half is exact."""
+    cdef double above = rint(<double>axis.scale * axis.input), below = axis.input
+    if <float>(above / below) != axis.scale:
+        above, below = rint(axis.scale * 1e4), 1e4
+    if <float>(above / below) != axis.scale:
+        above, below = axis.scale, 1
+    if kind == ASYMMETRIC:
+        return o * below / above
+    if kind == TF_HALF_PIXEL:
+        return (o + 0.5) * below / above
+    if kind == SYMMETRIC:
+        return (o + 0.5 - 0.5 * axis.output) * below / above + 0.5 * (axis.input - 1)
+    if kind == ALIGN_CORNERS:
+        return o * (axis.input - 1) / max(axis.output - 1, 1)
+    return 0 if kind == PYTORCH and axis.output == 1 else (o + 0.5) * below / above - 0.5
+
+
 cdef inline double rounded(int rounding, double x, float scale) noexcept nogil:
     if rounding == PREFER_FLOOR:
         return ceil(x - 0.5)
@@ -211,9 +230,13 @@ cdef class Sampling:
     cdef void tabulate(self, ResizedAxis *axis, int weight_type) noexcept nogil:
         cdef double x, last = axis.input - 1
         cdef int64_t o
+        cdef bint breaks_ties = self.mode == NEAREST and self.rounding in (PREFER_FLOOR, PREFER_CEIL)
         axis.inside_begin, axis.inside_end = axis.output, 0
         for o in range(axis.output):
-            x = coordinate(self.coordinates, axis, o)
+            if breaks_ties and self.coordinates != CROP:
+                x = exact_coordinate(self.coordinates, axis, o)
+            else:
+                x = coordinate(self.coordinates, axis, o)
             if self.coordinates != CROP or 0 <= x <= last:
                 axis.inside_begin, axis.inside_end = min(axis.inside_begin, o), o + 1
             else:

@@ -1,7 +1,7 @@
 """Runs a chain inside the kernel that produces its first input."""
 
 from libc.math cimport INFINITY
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from ortpy._kernels.tensor.broadcast cimport aligned
 from ortpy._kernels.tensor.chain cimport (
@@ -12,6 +12,11 @@ from ortpy._kernels.runtime.core cimport (
     ABSENT, FLOAT32, Call, Epilogue, Kernel, Tensor, release, reuse, round_up,
 )
 from ortpy._kernels.runtime.program cimport execute
+
+
+cdef extern from "fpmode.h" nogil:
+    uint64_t fp_mode()
+    void set_fp_mode(uint64_t mode)
 
 
 # How the output, seen as a matrix, finds its values in an operand.
@@ -26,6 +31,7 @@ cdef struct State:
     const Code *whole
     const Code *rest
     int64_t width
+    uint64_t fp_mode  # the caller's, from before the producer began to flush subnormals
     bint applied, has_flat_operands
     Layout layouts[MAX_INPUTS]
     const float *operands[MAX_INPUTS]
@@ -56,7 +62,7 @@ cdef class Fused(Kernel):
     cdef int run(self, Call *call) except -1 nogil:
         cdef State state
         cdef Call inner
-        state.call, state.applied = call, False
+        state.call, state.applied, state.fp_mode = call, False, fp_mode()
         state.epilogue = Epilogue(residual=NULL, low=-INFINITY, high=INFINITY, rest=apply_whole,
                                   whole=apply_whole, state=&state)
         inner.frame, inner.threads, inner.epilogue = call.frame, call.threads, &state.epilogue
@@ -177,6 +183,8 @@ cdef void apply_rest(const Epilogue *epilogue, float *block, int64_t stride, int
 cdef void apply(const State *state, const Code *code, float *block, int64_t stride, int64_t row,
                 int64_t rows, int64_t column, int64_t columns) noexcept nogil:
     cdef int64_t top = 0, left, height
+    cdef uint64_t producers_mode = fp_mode()
+    set_fp_mode(state.fp_mode)
     if columns == stride == state.width and state.has_flat_operands:
         rows, columns = 1, rows * columns  # whole vectors, however narrow the rows
     cdef int64_t padded = round_up(min(columns, <int64_t>BLOCK), WIDEST_VECTOR)
@@ -189,6 +197,7 @@ cdef void apply(const State *state, const Code *code, float *block, int64_t stri
                            min(columns - left, <int64_t>BLOCK), padded)
             left += BLOCK
         top += height
+    set_fp_mode(producers_mode)
 
 
 cdef inline void apply_to_piece(const State *state, const Code *code, View piece, int64_t row,

@@ -4,6 +4,21 @@
 
 typedef enum { LARGEST, MEAN, L1, L2 } Summary;
 
+// One float32 sum over a whole image would lose three digits, so runs of taps add up in float64.
+enum { MAX_SUMMED_TAPS = 128 };
+
+INLINE int is_large(const PoolRun *run) { return run->row_count * run->taps > MAX_SUMMED_TAPS; }
+
+INLINE vf with_tap(Summary summary, vf total, vf value) {
+    if (summary == LARGEST) return vf_max(total, value);
+    if (summary == L2) return vf_fma(value, value, total);
+    return total + (summary == L1 ? vf_abs(value) : value);
+}
+
+INLINE vf finished(Summary summary, vf total, float scale) {
+    return summary == MEAN ? total * scale : summary == L2 ? vf_sqrt(total) : total;
+}
+
 // `vectors` vectors of channels of one pixel; `left` channels remain.
 INLINE void summarise_into(vf *total, Summary summary, int vectors, const PoolRun *run,
                            const float *x, int64_t left) {
@@ -12,21 +27,38 @@ INLINE void summarise_into(vf *total, Summary summary, int vectors, const PoolRu
     for (int64_t row = 0; row < run->row_count; row++) {
         const float *tap = x + run->rows[row];
         for (int64_t k = 0; k < run->taps; k++, tap += run->tap_step)
-            UNROLLED_FOR (int v = 0; v < vectors; v++) {
-                vf value = vf_load_upto(tap + v * LANES, left);
-                if (summary == LARGEST) total[v] = vf_max(total[v], value);
-                else if (summary == L2) total[v] = vf_fma(value, value, total[v]);
-                else total[v] += summary == L1 ? vf_abs(value) : value;
-            }
+            UNROLLED_FOR (int v = 0; v < vectors; v++)
+                total[v] = with_tap(summary, total[v], vf_load_upto(tap + v * LANES, left));
     }
+    UNROLLED_FOR (int v = 0; v < vectors; v++) total[v] = finished(summary, total[v], run->scale);
+}
+
+INLINE void summarise_large(Summary summary, int vectors, const PoolRun *run, const float *x,
+                            float *y, int64_t left) {
+    typedef double vd __attribute__((vector_size(LANES * sizeof(double))));
+    vd total[4] = {0};
+    for (int64_t row = 0; row < run->row_count; row++)
+        for (int64_t k = 0; k < run->taps;) {
+            const int64_t end = run->taps - k < MAX_SUMMED_TAPS ? run->taps : k + MAX_SUMMED_TAPS;
+            vf part[4] = {0};
+            for (; k < end; k++) {
+                const float *tap = x + run->rows[row] + k * run->tap_step;
+                UNROLLED_FOR (int v = 0; v < vectors; v++)
+                    part[v] = with_tap(summary, part[v], vf_load_upto(tap + v * LANES, left));
+            }
+            UNROLLED_FOR (int v = 0; v < vectors; v++)
+                total[v] += __builtin_convertvector(part[v], vd);
+        }
     UNROLLED_FOR (int v = 0; v < vectors; v++) {
-        if (summary == MEAN) total[v] *= run->scale;
-        if (summary == L2) total[v] = vf_sqrt(total[v]);
+        const vf sum = __builtin_convertvector(total[v], vf);
+        vf_store_upto(y + v * LANES, finished(summary, sum, run->scale), left);
     }
 }
 
 INLINE void summarise(Summary summary, int vectors, const PoolRun *run, const float *x, float *y,
                       int64_t left) {
+    if (summary != LARGEST && is_large(run))
+        return summarise_large(summary, vectors, run, x, y, left);
     vf total[4];
     summarise_into(total, summary, vectors, run, x, left);
     UNROLLED_FOR (int v = 0; v < vectors; v++) vf_store_upto(y + v * LANES, total[v], left);
@@ -50,7 +82,8 @@ INLINE void pool_narrow(Summary summary, const PoolRun *run) {
 
 INLINE void pool_floats(Summary summary, const PoolRun *shared) {
     const PoolRun run = *shared;  // stores cannot alias a copy
-    if (run.pixels > 1 && run.pixel_step > run.channels && run.pixel_step + run.channels <= LANES)
+    const int is_narrow = run.pixel_step > run.channels && run.pixel_step + run.channels <= LANES;
+    if (run.pixels > 1 && is_narrow && (summary == LARGEST || !is_large(&run)))
         return pool_narrow(summary, &run);
     const float *x = run.x;
     float *y = run.y;

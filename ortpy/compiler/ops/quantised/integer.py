@@ -26,6 +26,7 @@ from ortpy.runtime.constant import Array, Constant
 from ortpy.runtime.plan import Recipe
 
 PRODUCT = "ortpy.IntegerProduct"
+MAX_INT32_DEPTH = 2**31 // 255**2  # so many products of bytes always have a sum that fits int32
 # The arguments of Window, after its rank.
 WindowSettings = tuple[Ints, Ints, Ints, Ints, str]
 
@@ -101,6 +102,17 @@ def can_pack(weights: Value, zeros: Value | None, column_axis: int) -> bool:
         return True
     fits = is_single(zeros) or zeros.shape == (constant.shape[column_axis],)
     return fits and zeros.constant is not None and zeros.dtype == weights.dtype
+
+
+def sums_fit_int32(weights: Constant, zeros: Value | None, column_axis: int) -> bool:
+    """Whatever the input is, for weights that can be packed."""
+    columns = weights.shape[column_axis]
+    if weights.size // columns <= MAX_INT32_DEPTH:
+        return True
+    rows = np.moveaxis(weights.array(), column_axis, 0).reshape(columns, -1)
+    offsets = np.broadcast_to(0 if zeros is None else _per_column(zeros), columns)
+    sums = (np.abs(row.astype(np.int64) - z).sum() for row, z in zip(rows, offsets, strict=True))
+    return bool(255 * max(sums) < 2**31)
 
 
 def window_settings(weights: Value, attrs: dict[str, Any]) -> WindowSettings:

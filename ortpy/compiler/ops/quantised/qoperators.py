@@ -15,6 +15,7 @@ from ortpy.compiler.opdef.registry import MICROSOFT, composite
 from ortpy.compiler.opdef.signature import Ints
 from ortpy.compiler.ops.attention.contrib import attend_packed
 from ortpy.compiler.ops.nn import window
+from ortpy.compiler.ops.quantised.integer import MAX_INT32_DEPTH
 from ortpy.compiler.ops.quantised.quantise import is_single
 from ortpy.errors import InvalidGraph
 from ortpy.errors import NotImplemented as Unsupported
@@ -40,6 +41,10 @@ def _real(g: Builder, x: Value, scale: Value, zero: Value | None, axis: int = 0)
             scale = g.Expand(scale, g.Shape(zero))
         return g.DequantizeLinear(x, scale, zero, axis=axis)
     return g.Mul(g.Sub(_float(g, x), _float(g, zero)) if zero else _float(g, x), scale)
+
+
+def _centred(g: Builder, x: Value, zero: Value | None, axis: int) -> Value:
+    return _real(g, x, g.constant(1), zero, axis)
 
 
 def _quantised(g: Builder, y: Value, scale: Value, zero: Value | None, like: Value) -> Value:
@@ -139,7 +144,7 @@ def q_gemm(
     a, b = _real(g, A, a_scale, a_zero_point), _real(g, B, b_scale, b_zero_point, int(not transB))
     c = C and _real_bias(g, C, a_scale, b_scale)
     y = g.Gemm(a, b, c, alpha=alpha, beta=alpha, transA=transA, transB=transB)
-    return _quantised(g, y, y_scale, y_zero_point, A) if y_scale else y
+    return _quantised(g, y, y_scale, y_zero_point, A) if y_scale and y_zero_point else y
 
 
 def _register_binary(op: str) -> None:
@@ -236,7 +241,12 @@ def mat_mul_integer_to_float(
     b_zero_point: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    sums = g.Cast(g.MatMulInteger(A, B, a_zero_point, b_zero_point), to=FLOAT32)
+    depths = (A.shape or ())[-1:] + (B.shape or ())[-2:-1]
+    if any(isinstance(depth, int) and depth > MAX_INT32_DEPTH for depth in depths):
+        a, b = _centred(g, A, a_zero_point, -2), _centred(g, B, b_zero_point, -1)
+        sums = g.MatMul(a, b)
+    else:
+        sums = g.Cast(g.MatMulInteger(A, B, a_zero_point, b_zero_point), to=FLOAT32)
     y = g.Mul(sums, g.Mul(_float(g, a_scale), _float(g, b_scale)))
     y = g.Add(y, _float(g, bias)) if bias else y
     return y if a_scale.dtype == FLOAT32 else g.Cast(y, to=a_scale.dtype)

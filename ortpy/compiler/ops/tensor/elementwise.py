@@ -3,12 +3,25 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable
 from functools import lru_cache, reduce
 
 import numpy as np
 
-from ortpy._kernels.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INTEGERS, STRING, UNKNOWN
+from ortpy._kernels.dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT64,
+    INTEGERS,
+    STRING,
+    UNKNOWN,
+    numpy_type,
+)
 from ortpy._kernels.tensor.chain import INSTRUCTIONS
 from ortpy.compiler.graph.ir import NEWEST, Fact, Node, Value
 from ortpy.compiler.graph.pattern import scalar_operand
@@ -26,6 +39,12 @@ COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 LOGIC = frozenset({"And", "Or", "Xor", "Not"})
 GIVES_BOOL = frozenset({*COMPARISONS, *LOGIC, "Equal", "IsNaN", "IsEither"})
 POWERS = {2: "Square", 3: "Cube", 0.5: "Sqrt", -0.5: "ReciprocalSqrt", -1: "Reciprocal"}
+LARGEST_FINITE = {
+    FLOAT16: 65504.0,
+    BFLOAT16: float.fromhex("0x1.fep127"),
+    FLOAT32: float.fromhex("0x1.fffffep127"),
+    FLOAT64: sys.float_info.max,
+}
 
 
 def kernel(name: str, input_count: int, *numbers: float) -> Recipe:
@@ -151,10 +170,23 @@ def power(x: Value, y: Value, *, node: Node) -> Recipe | Lowered:
 def pow_of_any_types(g: Builder, x: Value, y: Value) -> Value:
     if x.dtype == y.dtype or UNKNOWN in (x.dtype, y.dtype):
         return g.Pow(x, y)
-    if x.dtype in HALVES or (x.dtype in INTEGERS and y.dtype in FLOATS):
-        wide = FLOAT32 if x.dtype in HALVES else FLOAT64
-        return g.Cast(g.Pow(g.Cast(x, to=wide), g.Cast(y, to=wide)), to=x.dtype)
-    return g.Pow(x, g.Cast(y, to=x.dtype))
+    candidates: tuple[int, ...]
+    if x.dtype in INTEGERS:
+        candidates = (x.dtype, INT64) if y.dtype in INTEGERS else (FLOAT64,)
+    else:
+        candidates = (FLOAT64,) if x.dtype == FLOAT64 else (FLOAT32, FLOAT64)
+    # A rounded exponent could turn from odd to even, or from a fraction into a whole number.
+    wide = next((dtype for dtype in candidates if _is_exact_as(y, dtype)), candidates[-1])
+    if wide == x.dtype:
+        return g.Pow(x, g.Cast(y, to=wide))
+    return g.Cast(g.Pow(g.Cast(x, to=wide), g.Cast(y, to=wide)), to=x.dtype)
+
+
+def _is_exact_as(x: Value, dtype: int) -> bool:
+    if (values := x.array()) is None:
+        return bool(np.can_cast(numpy_type(x.dtype), numpy_type(dtype)))
+    with np.errstate(all="ignore"):
+        return bool(values.astype(numpy_type(dtype)).tolist() == values.tolist())
 
 
 @operator(facts=broadcast, elementwise=True)
@@ -197,15 +229,28 @@ def where(condition: Value, x: Value, y: Value) -> Recipe:
     return kernel("Where", 3)
 
 
-@operator(since=11, facts=broadcast, elementwise=True)
+@operator(since=NEWEST, facts=broadcast, elementwise=True)
 def clip(input: Value, min: Value | None = None, max: Value | None = None) -> Recipe | Lowered:
     if min is not None and max is not None:
         return kernel("Clip", 3)
     return Lowered(kernel("Min" if max else "Max", 2), [input, min or max or input])
 
 
+@composite("Clip", since=11, until=EVERY_OPSET)
+def clip_to_finite(
+    g: Builder, input: Value, min: Value | None = None, max: Value | None = None
+) -> Value:
+    """A missing bound is the type's largest finite number, so that an infinity is clipped too."""
+    if (largest := LARGEST_FINITE.get(input.dtype)) is None:
+        return g.Clip(input, min, max)
+    return g.Clip(input, min or -largest, max or largest)
+
+
 @composite("Clip", until=10)
 def clip_by_attributes(
     g: Builder, input: Value, *, min: float | None = None, max: float | None = None
 ) -> Value:
-    return g.Clip(input, min, max)
+    low, high = (
+        None if bound is None else g.constant(bound, input.dtype or FLOAT32) for bound in (min, max)
+    )
+    return clip_to_finite(g, input, low, high)

@@ -69,7 +69,7 @@ def _spell(item: Any) -> str:
     if item.dtype.kind != "f":
         return str(int(item))
     if math.isfinite(item):
-        return str(item).removesuffix(".0")
+        return f"{float(item):.8g}"  # as onnxruntime, since later steps may look the text up
     return "NaN" if math.isnan(item) else "INF" if item > 0 else "-INF"
 
 

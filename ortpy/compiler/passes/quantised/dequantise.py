@@ -10,7 +10,7 @@ from ortpy._kernels.dtypes import FLOAT32, INT4, INT8, UINT4, UINT8
 from ortpy._kernels.gemm.integer_gemm import INPUT_TYPE
 from ortpy.compiler.graph.ir import Node, Value
 from ortpy.compiler.opdef.builder import Builder
-from ortpy.compiler.ops.quantised.integer import PRODUCT, can_pack, window_settings
+from ortpy.compiler.ops.quantised.integer import PRODUCT, can_pack, sums_fit_int32, window_settings
 from ortpy.compiler.ops.quantised.n_bits import MAX_BLOCK, pack_nibbles
 from ortpy.compiler.ops.quantised.quantise import BYTES, is_single
 from ortpy.compiler.ops.tensor.movement import permutation
@@ -164,6 +164,8 @@ def multiply_quantised(g: Builder, node: Node) -> Results:
     if not all(is_single(v) or (along_columns and v.shape == (columns,)) for v in w.inputs[1:]):
         return None
     if bias and bias.shape != (columns,):
+        return None
+    if not sums_fit_int32(weights.constant, zeros, column_axis):
         return None
     attrs = {}
     if is_conv:
