@@ -1,10 +1,33 @@
 """The exceptions, defined at the bottom layer because kernels raise them."""
 
 
+class Lines(str):
+    """A message whose line breaks are its own, and come from no name in it."""
+
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, *lines: object) -> "Lines":
+        return cls(
+            "\n".join(line if isinstance(line, Lines) else printable(line) for line in lines)
+        )
+
+
+def printable(text: object) -> str:
+    """With escapes for line breaks, and for whatever else could steer a terminal or forge a log."""
+    text = str(text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 class Fail(Exception):
-    """The base of every ortpy error."""
+    """The base of every ortpy error. Its message is one line, unless it is given as Lines."""
 
     __module__ = "ortpy"
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(printable(arg) if type(arg) is str else arg for arg in args))
 
 
 class InvalidArgument(Fail):

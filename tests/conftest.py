@@ -9,6 +9,9 @@ import pytest
 
 TIME_LIMIT_S = 120
 
+# A bug in the compiler is raised as it is, here and in child processes, and not as an ortpy.Fail.
+os.environ["ORTPY_STRICT"] = "1"
+
 
 @pytest.fixture
 def scenario(request, tmp_path):

@@ -24,7 +24,7 @@ cdef struct Geometry:
 cdef class Window:
     cdef readonly int rank
     cdef readonly bint transposed
-    cdef int padding
+    cdef int padding, overhang
     cdef bint ceil_mode, has_output_shape
     cdef Axis axes[MAX_SPATIAL]
     cdef int64_t output_padding[MAX_SPATIAL]

@@ -7,9 +7,13 @@ from ortpy._kernels.runtime.core cimport (
 from ortpy._kernels import errors
 
 PADDINGS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+OVERHANGS = ("refused", "cut off", "padded")
 
 cdef enum:
     EXPLICIT, VALID, SAME_UPPER, SAME_LOWER
+
+cdef enum:
+    REFUSED, CUT_OFF, PADDED
 
 
 def per_axis(name, values, int count, int64_t least):
@@ -23,11 +27,14 @@ def per_axis(name, values, int count, int64_t least):
 
 
 cdef class Window:
-    """Takes ONNX's attributes. An empty tuple stands for an attribute's default."""
+    """Takes ONNX's attributes. An empty tuple stands for an attribute's default.
+
+    `overhang` is what becomes of a window that is longer than its padded axis.
+    """
 
     def __init__(self, int rank, kernel_shape=(), strides=(), dilations=(), pads=(),
                  auto_pad="NOTSET", bint ceil_mode=False, bint transposed=False,
-                 output_padding=(), output_shape=()):
+                 output_padding=(), output_shape=(), overhang="refused"):
         cdef int i
         if not 1 <= rank <= MAX_SPATIAL:
             raise errors.InvalidGraph(f"a window needs 1 to {MAX_SPATIAL} spatial axes, not {rank}")
@@ -35,7 +42,7 @@ cdef class Window:
             raise errors.InvalidGraph(f"auto_pad is {auto_pad!r}, not one of {', '.join(PADDINGS)}")
         self.rank, self.ceil_mode, self.transposed = rank, ceil_mode, transposed
         self.padding = PADDINGS.index(auto_pad or "NOTSET")
-        self.has_output_shape = bool(output_shape)
+        self.has_output_shape, self.overhang = bool(output_shape), OVERHANGS.index(overhang)
         kernel_shape = per_axis("kernel_shape", kernel_shape, rank, 1)
         strides = per_axis("strides", strides, rank, 1)
         dilations = per_axis("dilations", dilations, rank, 1)
@@ -106,6 +113,13 @@ cdef int settle(Window window, Axis *axis, int index) except -1 nogil:
         split_padding(axis, max(room - axis.input, 0), window.padding == SAME_UPPER)
     else:
         room = axis.input + axis.pad_before + axis.pad_after - reach
+        if room < 0 and window.overhang != REFUSED and axis.input > 0:
+            # ONNX's shape inference divides towards zero: short by less than a stride, the axis
+            # has one window, and by less than two strides none.
+            axis.output = 1 - (-room) // axis.stride
+            if axis.output >= 0:
+                axis.pad_after -= room if window.overhang == PADDED else 0
+                return 0
         if window.ceil_mode and window.padding == EXPLICIT:
             room += axis.stride - 1
         axis.output = room // axis.stride + 1 if room >= 0 else -1

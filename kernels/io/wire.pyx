@@ -19,6 +19,8 @@ cdef enum:
     VARINT = 0
     FIXED64 = 1
     DELIMITED = 2
+    GROUP_START = 3
+    GROUP_END = 4
     FIXED32 = 5
 
 cdef enum Kind:
@@ -113,9 +115,16 @@ cdef class Decoder:
             raise WireError(<object>self.position + <object>length)
         return self.position + <int64_t>length
 
-    cdef int skip(self, int wire_type, int64_t end) except -1:
+    cdef int skip(self, uint64_t tag, int64_t end, int depth) except -1:
+        cdef int wire_type = tag & 7
+        cdef uint64_t inner
         if wire_type == VARINT:
             self.varint(end)
+        elif wire_type == GROUP_START and depth < MAX_DEPTH:
+            inner = self.varint(end)
+            while inner != tag - GROUP_START + GROUP_END:
+                self.skip(inner, end, depth + 1)
+                inner = self.varint(end)
         elif wire_type == DELIMITED:
             self.position = self.content_end(end)
         elif wire_type == FIXED32 or wire_type == FIXED64:
@@ -161,11 +170,11 @@ cdef class Decoder:
                 raise WireError
             field, wire_type = fields.get(tag >> 3), tag & 7
             if field is None:
-                self.skip(wire_type, end)
+                self.skip(tag, end, depth)
                 continue
             is_packed = field.is_repeated and field.kind < TEXT and wire_type == DELIMITED
             if wire_type != field.wire_type and not is_packed:
-                self.skip(wire_type, end)
+                self.skip(tag, end, depth)
                 continue
             stop = self.content_end(end) if wire_type == DELIMITED else end
             if field.is_payload and self.leave_unread(field, values, wire_type, stop):

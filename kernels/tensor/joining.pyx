@@ -84,9 +84,12 @@ cdef void move_parts(const Call *call, Parts *plan, void *data) noexcept nogil:
 
 
 cdef inline bint fits_beside(const Tensor *a, const Tensor *b, int axis) noexcept nogil:
+    """A `b` that adds nothing may have any width, as a list of no boxes or an empty cache has."""
     cdef int i
     if a.dtype != b.dtype or a.rank != b.rank:
         return False
+    if b.shape[axis] == 0:
+        return True
     for i in range(a.rank):
         if a.shape[i] != b.shape[i] and i != axis:
             return False
@@ -107,17 +110,16 @@ cdef class Concat(Kernel):
         cdef int i, largest = 0
         expect_tensor(first, "inputs[0]")
         cdef int axis = checked_axis(self.axis, first.rank)
-        memcpy(shape, first.shape, sizeof(shape))
         for i in range(1, call.input_count):
-            if not fits_beside(first, call.inputs[i], axis):
-                with gil:
-                    raise errors.InvalidArgument(
-                        f"inputs[0] is {describe(first)} and inputs[{i}] is "
-                        f"{describe(call.inputs[i])}, but they may differ only along axis {axis}"
-                    )
-            shape[axis] = checked_sum(shape[axis], call.inputs[i].shape[axis])
-            if call.inputs[i].shape[axis] > call.inputs[largest].shape[axis]:
+            if (call.inputs[i].dtype == first.dtype and call.inputs[i].rank == first.rank
+                    and call.inputs[i].shape[axis] > call.inputs[largest].shape[axis]):
                 largest = i
+        memcpy(shape, call.inputs[largest].shape, sizeof(shape))
+        shape[axis] = 0
+        for i in range(call.input_count):
+            if not fits_beside(call.inputs[largest], call.inputs[i], axis):
+                self.refuse(call, min(i, largest), max(i, largest), axis)
+            shape[axis] = checked_sum(shape[axis], call.inputs[i].shape[axis])
         plan.is_view = shape[axis] == call.inputs[largest].shape[axis]
         if plan.is_view:
             retain(y, call.inputs[largest])
@@ -125,6 +127,12 @@ cdef class Concat(Kernel):
             set_shape(y, first.dtype, first.rank, shape)
             plan_parts(plan, y, axis, call.inputs, call.input_count, True)
         return 0
+
+    cdef int refuse(self, const Call *call, int a, int b, int axis) except -1 with gil:
+        raise errors.InvalidArgument(
+            f"inputs[{a}] is {describe(call.inputs[a])} and inputs[{b}] is "
+            f"{describe(call.inputs[b])}, but they may differ only along axis {axis}"
+        )
 
     cdef int run(self, Call *call) except -1 nogil:
         if not (<Parts *>call.plan).is_view:

@@ -46,8 +46,9 @@ def map_dask(
 ) -> Any:
     """Lazily runs the model over the rows of `data`; returns one output, by default the first.
 
-    `data` is a Dask array, a dict of them by input name, or a Dask dataframe, which gives one back.
-    Each worker process loads the model once. Dask runs a task on each core, hence `threads=1`.
+    `data` is a Dask array, a dict of them by input name, or a Dask dataframe or series, which
+    gives a dataframe back. Each worker process loads the model once. Dask runs a task on each
+    core, hence `threads=1`.
     """
     try:
         import cloudpickle
@@ -57,11 +58,15 @@ def map_dask(
         raise ImportError(f"map_dask needs ortpy's `dask` extra: {error}") from None
     if not isinstance(session, InferenceSession):
         raise TypeError(f"map_dask takes an InferenceSession, not a {type(session).__name__}")
-    is_table = hasattr(data, "map_partitions") and hasattr(data, "columns")
+    is_table = hasattr(data, "map_partitions") and hasattr(data, "ndim")
+    if is_table and data.ndim == 1:
+        data = data.to_frame()
     if not is_table and not isinstance(data, Mapping):
         data = {session.get_inputs()[0].name: data}
     if not is_table and not all(isinstance(x, da.Array) and x.ndim for x in data.values()):
-        raise TypeError("map_dask takes a Dask array of rows, a dict of them, or a Dask dataframe")
+        raise TypeError(
+            "map_dask takes a Dask array of rows, a dict of them, a dataframe or a series"
+        )
 
     described = session.get_outputs()[session._indices_of([output])[0] if output else 0]
     pickled = cloudpickle.dumps(session)
@@ -147,7 +152,9 @@ def _table_feeds(session: InferenceSession, table: Any) -> dict[str, Array]:
             raise InvalidArgument(f"the dataframe has no column for the input '{entry.name}'")
         wanted = dtypes.numpy_type(entry._type.dtype)
         parts = [table[column].to_numpy() for column in columns]
-        if not wanted.hasobject:
+        if wanted.hasobject:
+            parts = [part.astype(object) for part in parts]
+        else:
             parts = [
                 without_loss(part, wanted, f"column {column!r}")
                 for part, column in zip(parts, columns, strict=True)

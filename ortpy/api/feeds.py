@@ -42,7 +42,7 @@ class Input:
 
 
 def arguments_for(inputs: list[Input], feeds: Mapping[str, Any]) -> list[Any]:
-    """The program's arguments, in order."""
+    """The program's arguments, in order. A feed of None counts as not given."""
     if type(feeds) is not dict:
         if not hasattr(feeds, "keys"):
             raise InvalidArgument(
@@ -52,8 +52,8 @@ def arguments_for(inputs: list[Input], feeds: Mapping[str, Any]) -> list[Any]:
         feeds = dict(feeds)
     arguments, unused = [], len(feeds)
     for entry in inputs:
-        value = feeds.get(entry.name, _REQUIRED)
-        if value is _REQUIRED:
+        value = feeds.get(entry.name)
+        if value is None:
             if entry.default is _REQUIRED:
                 raise _wrong_names(inputs, feeds)
             value = entry.default
@@ -66,16 +66,18 @@ def arguments_for(inputs: list[Input], feeds: Mapping[str, Any]) -> list[Any]:
             ):
                 value = entry.convert(value)
         arguments.append(value)
-    if unused:
+    if unused and unused > sum(value is None for value in feeds.values()):
         raise _wrong_names(inputs, feeds)
     return arguments
 
 
 def _wrong_names(inputs: list[Input], feeds: Mapping[str, Any]) -> InvalidArgument:
     names = [entry.name for entry in inputs]
-    missing = [e.name for e in inputs if e.default is _REQUIRED and e.name not in feeds]
-    faults = [f"required inputs {missing} are missing from the feeds"] if missing else []
-    faults += [no_such_name("input", name, names) for name in feeds if name not in names][:3]
+    given = [name for name, value in feeds.items() if value is not None]
+    missing = [e.name for e in inputs if e.default is _REQUIRED and e.name not in given]
+    how = "missing from the feeds" + (", or None" if any(name in feeds for name in missing) else "")
+    faults = [f"required inputs {missing} are {how}"] if missing else []
+    faults += [no_such_name("input", name, names) for name in given if name not in names][:3]
     return (MissingInput if missing else InvalidArgument)("; ".join(faults))
 
 
@@ -124,6 +126,8 @@ def as_tensor(value: Any, dtype: int, role: str) -> Array:
     if array.dtype == wanted:
         return array
     if is_python or isinstance(value, np.generic):
+        if is_python and wanted.kind in "iu" and array.dtype.kind == "f":
+            array = _with_exact_integers(value, array)
         return without_loss(array, wanted, role)
     if array.dtype.newbyteorder("=") == wanted:
         return array.astype(wanted)
@@ -139,8 +143,11 @@ def _foreign_array(value: Any, role: str) -> Array:
             value = value.detach()
         if str(getattr(value, "dtype", "")) == "torch.bfloat16":
             return np.asarray(value.float()).astype(dtypes.numpy_type(dtypes.BFLOAT16))
-        if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
-            return np.from_dlpack(value)
+        has_only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
+        if has_only_dlpack or type(value).__name__ == "PyCapsule":
+            from ortpy.api.dlpack import from_dlpack
+
+            return from_dlpack(value)
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError, BufferError) as error:
         raise InvalidArgument(f"{role} cannot be read as an array: {error}") from None
@@ -149,11 +156,32 @@ def _foreign_array(value: Any, role: str) -> Array:
     return array
 
 
+def _with_exact_integers(value: Any, rounded: Array) -> Array:
+    """One float in a list has numpy make floats of all, which rounds integers past 2**53."""
+    return np.array(value, object) if (np.abs(rounded) >= 2.0**53).any() else rounded
+
+
+def _from_python_numbers(numbers: Array, wanted: np.dtype[Any], role: str) -> Array:
+    """numpy keeps a list's numbers as objects if one of them is too large for 64 bits."""
+    converted = np.empty(numbers.size, np.float64 if "float" in wanted.name else wanted)
+    for index, number in enumerate(numbers.flat):
+        try:
+            converted[index] = number
+            is_lost = converted.dtype.kind in "iub" and converted[index].item() != number
+        except (OverflowError, ValueError):
+            is_lost = True
+        if is_lost:
+            is_long = isinstance(number, int) and number.bit_length() > 128
+            shown = f"a number of {number.bit_length()} bits" if is_long else number
+            raise InvalidArgument(f"{role} is {wanted.name}, which cannot hold {shown}")
+    return converted.reshape(numbers.shape)
+
+
 def without_loss(array: Array, wanted: np.dtype[Any], role: str) -> Array:
+    if array.dtype.hasobject and all(isinstance(x, int | float) for x in array.flat):
+        array = _from_python_numbers(array, wanted, role)
     if array.dtype.kind in "OSUTMm" or (array.dtype.kind == "c" and wanted.kind != "c"):
-        odd = (
-            x for x in array.ravel().tolist() if not isinstance(x, int | float) or abs(x) > 2**63
-        )
+        odd = (x for x in array.ravel().tolist() if not isinstance(x, int | float))
         found = "text" if array.dtype.kind in "SUT" else repr(next(odd, array.dtype))[:40]
         raise InvalidArgument(f"{role} must be {wanted.name}, but holds {found}")
     with np.errstate(all="ignore"):
@@ -168,13 +196,18 @@ def without_loss(array: Array, wanted: np.dtype[Any], role: str) -> Array:
 
 
 def _as_strings(value: Any, role: str) -> Array:
+    """A column of text may hold None, NaN or a number. As in onnxruntime, str() spells these."""
+    if isinstance(value, np.ndarray) and value.dtype.kind not in "OSUT":
+        raise InvalidArgument(f"{role} must hold strings, but is {value.dtype.name}")
     array = np.array(value, object, order="C")
     items = array.reshape(-1)
     for index, item in enumerate(items.tolist()):
         if isinstance(item, bytes):
             items[index] = item.decode(errors="surrogateescape")
-        elif not isinstance(item, str):
+        elif isinstance(item, list | tuple | dict | np.ndarray):
             raise InvalidArgument(f"{role} must hold strings, but holds {_kind(item)}")
+        elif not isinstance(item, str):
+            items[index] = str(item)
         elif type(item) is not str:
             items[index] = str.__str__(item)
     return array

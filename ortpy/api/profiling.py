@@ -61,8 +61,9 @@ class Profiler:
                 events.append((started, time.monotonic_ns(), thread, "model_run"))
 
     def finish(self) -> str:
-        self.finalizer.detach()
+        """If this fails, the profile is kept for another attempt."""
         _write(self.path, self.events)
+        self.finalizer.detach()
         return self.name
 
 

@@ -99,7 +99,13 @@ class OrtValue:
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> OrtValue:
-        return cls.ortvalue_from_numpy(np.from_dlpack(data))
+        """Takes a capsule, or an object that has `__dlpack__`, and shares its memory."""
+        from ortpy.api.dlpack import from_dlpack
+
+        try:
+            return cls.ortvalue_from_numpy(from_dlpack(data))
+        except (AttributeError, BufferError, RuntimeError, ValueError) as error:
+            raise InvalidValue(f"this is no DLPack tensor in the CPU's memory: {error}") from None
 
     def numpy(self) -> Array:
         """The tensor itself, not a copy."""
@@ -150,7 +156,9 @@ class OrtValue:
         return np.array(self.numpy(), dtype) if copy else np.asarray(self.numpy(), dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.numpy().__dlpack__(**options)
+        from ortpy.api.dlpack import to_dlpack
+
+        return to_dlpack(self.numpy(), **options)
 
     def __dlpack_device__(self) -> Any:
         return self.numpy().__dlpack_device__()

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack
+from pathlib import PurePath
 from typing import BinaryIO
 
 import numpy as np
@@ -23,7 +23,7 @@ from ortpy.compiler.passes.rewrite import rewrite
 from ortpy.compiler.passes.simplify import expand
 from ortpy.errors import InvalidArgument
 from ortpy.runtime.constant import Constant
-from ortpy.runtime.files import replacing
+from ortpy.runtime.files import replacing_together
 from ortpy.runtime.settings import Settings
 
 MAX_INLINE_BYTES = 1_800_000_000  # protobuf refuses 2 GB
@@ -38,6 +38,7 @@ def save_optimised(file: ModelFile, settings: Settings, path: str, data_name: st
     # Through protobuf, which keeps the fields that ortpy has no use for.
     proto = ModelProto.FromString(file.store.read(0, file.store.size))
     fix_dimensions(proto.graph, settings)
+    sources = _data_files(proto, file.external.folder)
     model = read_model(file, settings)
     constants = _prune(proto, _constants(model, fold=settings.tuning.simplify))
     stored = [(tensor, read_tensor(tensor, file.locate)) for tensor in _external_tensors(proto)]
@@ -45,12 +46,43 @@ def save_optimised(file: ModelFile, settings: Settings, path: str, data_name: st
 
     if sum(c.size * numpy_type(c.dtype).itemsize for _, c in stored) > MAX_INLINE_BYTES:
         data_name = data_name or f"{os.path.basename(path)}.data"
-    with replacing(path) as model_file, ExitStack() as stack:
-        data_path = os.path.join(os.path.dirname(path), data_name)
-        data_file = stack.enter_context(replacing(data_path)) if data_name else None
+    data_paths = [_data_path(path, data_name, file.external.model_path)] if data_name else []
+    for target in (path, *data_paths):
+        if _identity(target) in sources:
+            raise InvalidArgument(
+                f"cannot write '{target}': it holds the weights of the model that is being loaded. "
+                "Choose another name or folder"
+            )
+    with replacing_together(path, *data_paths) as (model_file, *data_files):
+        data_file = data_files[0] if data_files else None
         for tensor, constant in stored:
             tensor.CopyFrom(_tensor(tensor.name, constant, data_file, data_name))
         model_file.write(proto.SerializeToString())
+
+
+def _identity(path: str) -> object:
+    """Equal for all the names of one file: through links, or in another case where that is one."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return os.path.abspath(path)
+    return status.st_dev, status.st_ino
+
+
+def _data_files(proto: Message, folder: str) -> set[object]:
+    """The existing files that the model names, whether or not this load reads them."""
+    entries = (entry for tensor in _external_tensors(proto) for entry in tensor.external_data)
+    paths = {os.path.join(folder, entry.value) for entry in entries if entry.key == "location"}
+    return {_identity(path) for path in paths if os.path.exists(path)}
+
+
+def _data_path(path: str, data_name: str, source_path: str) -> str:
+    if os.path.isabs(data_name) or ".." in PurePath(data_name).parts:
+        raise InvalidArgument(f"the data file '{data_name}' must lie within the model's folder")
+    data_path = os.path.join(os.path.dirname(path), data_name)
+    if _identity(data_path) in (_identity(path), _identity(source_path)):
+        raise InvalidArgument(f"cannot write the weights to '{data_path}': that is a model's file")
+    return data_path
 
 
 def _constants(model: Model, *, fold: bool) -> dict[str, Constant]:

@@ -7,8 +7,11 @@ from ortpy.compiler.graph.ir import Fact, Graph, Node, Value
 from ortpy.compiler.opdef.infer import learn, operator_of
 from ortpy.compiler.opdef.registry import Lowered
 from ortpy.runtime.constant import Constant
-from ortpy.runtime.labels import Label, Operand, blame
+from ortpy.runtime.labels import ChannelsLast, Label, Operand, Origin, blame
 from ortpy.runtime.plan import NodeRecord, Plan, Recipe, Step, ValueRecord
+
+# The operands of channels-last kernels that keep the order of axes that the model gives them.
+UNMOVED_ROLES = ("weights", "grid")
 
 
 def lower(graph: Graph) -> Plan:
@@ -100,15 +103,18 @@ def _label(node: Node, step: Lowered) -> Label:
     principal = node.attrs.get("producer", node)  # of a kernel that has taken an epilogue
     signature = operator_of(principal).signature
     roles = {value: index for index, value in reversed(list(enumerate(node.inputs)))}
-    operands = [
-        None
-        if value is None
-        else Operand(
-            signature.role(index if step.inputs is node.inputs else roles.get(value, index)),
-            value.name,
-            value.producer.origins[0] if value.producer and value.producer.origins else None,
-            value.constant is not None,
-        )
-        for index, value in enumerate(step.inputs)
-    ]
-    return Label(principal.op, node.origins, operands, [value.name for value in node.outputs])
+    is_moved = bool(node.origins) and type(node.origins[0]) is ChannelsLast
+
+    def operand(index: int, value: Value) -> Operand:
+        role = signature.role(index if step.inputs is node.inputs else roles.get(value, index))
+        is_image = is_moved and role not in UNMOVED_ROLES and node.op != "Transpose"
+        source = value
+        while (maker := source.made_by("Transpose")) and maker.origins[:1] == node.origins[:1]:
+            source = maker.inputs[0]  # as the model's node reads it
+        makers = source.producer.origins if source.producer else ()
+        producer = Origin(*makers[0]) if makers else None
+        return Operand(role, source.name, producer, source.constant is not None, is_image)
+
+    operands = [value and operand(index, value) for index, value in enumerate(step.inputs)]
+    origins = tuple(Origin(*origin) for origin in node.origins)
+    return Label(principal.op, origins, operands, [value.name for value in node.outputs])

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 
+from ortpy._kernels.errors import printable
+
 VERBOSE, INFO, WARNING, ERROR, FATAL = range(5)
 UNSET = -1
 
@@ -27,7 +29,7 @@ def log(severity: int, message: str, threshold: int = UNSET, logid: str = "") ->
     import logging
 
     logger, level = logging.getLogger("ortpy"), logging.DEBUG + 10 * severity
-    message = f"[{logid}] {message}" if logid else message
+    message = printable(f"[{logid}] {message}" if logid else message)
     if threshold == UNSET:
         logger.log(level, message)
     elif logger.hasHandlers():

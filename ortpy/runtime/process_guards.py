@@ -20,8 +20,9 @@ def collector_paused() -> Iterator[None]:
 
     Paused, it leaves the whole graph in its youngest generation, which one quick collection frees.
     """
-    was_enabled = gc.isenabled()
-    gc.disable()
+    # A load that finds it off leaves it alone: the load that turned it off may end at any moment.
+    if was_enabled := gc.isenabled():
+        gc.disable()
     try:
         yield
         gc.collect(0)

@@ -37,6 +37,21 @@ def test_dataframes_keep_their_index():
     assert_same(scores["y"].to_numpy(), X[:, 2] - X[:, 0])
 
 
+def test_a_series_is_one_column():
+    series = dd.from_pandas(pd.Series(X[:, 0], np.arange(100, 164)), 3)
+    session = load(build("y = Neg(x)", {"x": X[:, 0]}, dynamic=True))
+    scores = ortpy.map_dask(session, series).compute()
+    assert scores.index.equals(series.compute().index)
+    assert_same(scores["y"].to_numpy(), -X[:, 0])
+
+
+def test_a_column_of_text_may_have_missing_values():
+    words = np.array(["a", None, "b", np.nan], object)
+    session = load(build("y = Equal(x, a)", {"x": words}, consts={"a": words[:1]}, dynamic=True))
+    scores = ortpy.map_dask(session, dd.from_pandas(pd.Series(words), 2)).compute()
+    assert scores["y"].tolist() == [True, False, False, False]
+
+
 def test_an_output_without_a_row_for_each_row_is_refused():
     session = load(build("y = ReduceMax(x)", {"x": X}, dynamic=True))
     with pytest.raises(ortpy.InvalidArgument, match="for each row"):

@@ -1,3 +1,6 @@
+import errno
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -63,3 +66,49 @@ def test_weights_too_large_for_one_file_get_their_own(tmp_path, monkeypatch):
 def test_a_path_that_cannot_be_written_is_named(tmp_path):
     with pytest.raises(ortpy.Fail, match=r"cannot write.*absent"):
         export(source(), tmp_path / "absent" / "small.onnx")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("path", "data_name", "fault"),
+    [
+        ("saved.onnx", "weights.bin", "holds the weights"),
+        ("saved.onnx", "./link.bin", "holds the weights"),
+        ("model.onnx", "weights.bin", "holds the weights"),
+        ("weights.bin", "", "holds the weights"),
+        ("saved.onnx", "model.onnx", "a model's file"),
+        ("saved.onnx", "saved.onnx", "a model's file"),
+        ("saved.onnx", "../weights.bin", "within the model's folder"),
+    ],
+)
+def test_saving_never_damages_the_source(tmp_path, path, data_name, fault):
+    onnx.save(source(), tmp_path / "model.onnx", save_as_external_data=True, location="weights.bin")
+    (tmp_path / "link.bin").symlink_to("weights.bin")
+    before = contents(tmp_path)
+    with pytest.raises(ortpy.InvalidArgument, match=fault):
+        export(tmp_path / "model.onnx", tmp_path / path, data_name)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(("call", "count"), [("fsync", 2), ("replace", 4)])
+def test_a_save_that_fails_at_any_point_keeps_the_old_pair(tmp_path, monkeypatch, call, count):
+    export(source(), tmp_path / "saved.onnx", "saved.data")
+    before, real = contents(tmp_path), getattr(os, call)
+    other = build("y = Add(x, b)", FEEDS, consts={"b": rand(9, 2, 64)})
+
+    def fail_once(*arguments):
+        if tmp_path.name in str(arguments) or call == "fsync":
+            calls.append(arguments)
+            if len(calls) == failing:
+                raise OSError(errno.ENOSPC, "No space left on device")
+        return real(*arguments)
+
+    monkeypatch.setattr(os, call, fail_once)
+    for failing in range(1, count + 1):  # noqa: B007
+        calls = []
+        with pytest.raises(ortpy.Fail, match="No space left"):
+            export(other, tmp_path / "saved.onnx", "saved.data")
+        assert contents(tmp_path) == before

@@ -1,5 +1,6 @@
 from types import MappingProxyType
 
+import ml_dtypes
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
@@ -35,6 +36,11 @@ class ForeignTensor:
         (np.array([b"ab", b"c"]), np.array(["ab", "c"], object)),
         (np.array(["é", "東京"]), np.array(["é", "東京"], object)),
         (["a", b"b"], np.array(["a", "b"], object)),
+        (np.array(["a", np.nan, None, 7], object), np.array(["a", "nan", "None", "7"], object)),
+        (["a", None], np.array(["a", "None"], object)),
+        ([10**20, -(10**30), 0.5], f32([1e20, -1e30, 0.5])),
+        ([2**53 + 1, 2.0], i64([2**53 + 1, 2])),
+        ([2**64 - 1, 1], np.array([2**64 - 1, 1], np.uint64)),
     ],
 )
 def test_converted(value, want):
@@ -50,11 +56,16 @@ def test_converted(value, want):
         ([1e40], f32([0]), "cannot hold"),
         (["1"], f32([0]), "must be float32"),
         ([[1], [2, 3]], f32([[0], [0]]), "rectangular"),
-        (None, f32([0]), "not None"),
+        ([10**40], f32([0]), "cannot hold"),
+        ([10**5000], np.zeros(1), "cannot hold a number of 16610 bits"),
+        ([2**64], i64([0]), "cannot hold 18446744073709551616"),
+        ([2**60, 0.5], i64([0, 0]), "cannot hold 0.5"),
+        ([None], f32([0]), "holds None"),
         (np.zeros(2), f32([0, 0]), "must be float32, but is float64"),
         (rand(2, 3), rand(6), "rank 2, not 1"),
         (rand(2, 3), rand(2, 4), "3 entries on axis 1, not 4"),
-        (np.array(["a", 1], object), np.array(["", ""], object), "must hold strings"),
+        (i64([1, 2]), np.array(["", ""], object), "must hold strings"),
+        ([["a"], ["b", "c"]], np.array(["", ""], object), "must hold strings"),
     ],
 )
 def test_refused_by_name_even_after_a_good_call(value, example, fault):
@@ -91,6 +102,38 @@ def test_an_initializer_that_is_an_input_is_a_default():
     assert [entry.name for entry in session.get_overridable_initializers()] == ["gain"]
     assert session.run(None, {"gain": [5]})[0] == -5
     assert session.run(None, {})[0] == -2
+    assert session.run(None, {"gain": None, "token_type_ids": None})[0] == -2
+    with pytest.raises(ortpy.InvalidArgument, match="no input 'mask'"):
+        session.run(None, {"gain": None, "mask": [1]})
+
+
+def test_none_for_a_required_input_is_a_missing_input():
+    with pytest.raises(ValueError, match=r"\['pixels'\] are missing from the feeds, or None"):
+        echo(f32([0]))(None)
+
+
+class OnlyDLPack:
+    def __init__(self, value):
+        self.__dlpack__ = value.__dlpack__
+
+
+@pytest.mark.parametrize("dtype", [np.float32, bool, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])
+def test_dlpack_shares_memory_in_both_directions(dtype):
+    x = np.array([[0, 1, 2.5], [-3, 0, 1]]).astype(dtype)
+    value = ortpy.OrtValue.ortvalue_from_numpy(x)
+    for export in (value.__dlpack__, lambda: OnlyDLPack(value)):
+        assert_same(echo(x)(export()), x, 0)
+        imported = ortpy.OrtValue.from_dlpack(export()).numpy()
+        assert_same(imported, x, 0)
+        assert np.shares_memory(imported, x)
+        assert imported.flags.writeable
+
+
+def test_a_dlpack_capsule_serves_once_and_keeps_its_memory():
+    capsule = np.arange(1e5)[::-2].__dlpack__()
+    assert ortpy.OrtValue.from_dlpack(capsule).numpy()[0] == 99_999
+    with pytest.raises(ortpy.InvalidArgument, match="used already"):
+        ortpy.OrtValue.from_dlpack(capsule)
 
 
 def test_sequences_maps_and_optionals():

@@ -10,16 +10,17 @@ import pytest
 from ortpy._kernels.runtime.core import ISA, available_isas
 
 TESTS = Path(__file__).parents[1]
+ISAS = ["portable", "avx2", "avx512", "neon"]
 INTEGER_TESTS = [
-    *(f"ops/test_{name}.py" for name in ("blocks", "integer", "quantise")),
+    *(f"ops/quantised/test_{name}.py" for name in ("n_bits", "integer", "quantise")),
     "passes/test_quantised.py",
 ]
-FLOAT_OPERATORS = (
-    "attention conv elementwise indexing matmul movement norm pooling recurrent reduce resize "
-    "sampling searches"
-)
 KERNEL_TESTS = [
-    *(f"ops/test_{name}.py" for name in FLOAT_OPERATORS.split()),
+    "ops/attention/test_attention.py",
+    *(f"ops/nn/test_{name}.py" for name in ("conv", "norm", "pooling", "recurrent", "resize")),
+    *(f"ops/tensor/test_{name}.py" for name in ("elementwise", "indexing", "matmul")),
+    *(f"ops/tensor/test_{name}.py" for name in ("movement", "reduce", "sampling")),
+    "ops/text/test_searches.py",
     *(f"passes/test_{name}.py" for name in ("chains", "layout", "linear")),
     *INTEGER_TESTS,
 ]
@@ -31,8 +32,10 @@ def python(*arguments, isa, extensions="1"):
     return subprocess.run(command, cwd=TESTS, env=settings, capture_output=True, text=True)
 
 
-def rerun(files, **settings):
-    done = python("-m", "pytest", "-qx", "-p", "no:cacheprovider", *files, **settings)
+def rerun(files, isa, **settings):
+    if isa not in available_isas():
+        pytest.skip(f"this CPU cannot run {isa}")
+    done = python("-m", "pytest", "-qx", "-p", "no:cacheprovider", *files, isa=isa, **settings)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-2000:]
 
 
@@ -40,17 +43,17 @@ def choose(isa):
     return python("-c", "from ortpy._kernels.runtime.core import ISA; print(ISA)", isa=isa)
 
 
-@pytest.mark.parametrize("isa", [isa for isa in available_isas() if isa != ISA])
+@pytest.mark.parametrize("isa", [isa for isa in ISAS if isa != ISA])
 def test_operators_on_the_other_instruction_sets(isa):
     rerun(KERNEL_TESTS, isa=isa)
 
 
-@pytest.mark.parametrize("isa", [isa for isa in available_isas() if isa != "portable"])
+@pytest.mark.parametrize("isa", ISAS[1:])
 def test_integer_operators_without_dot_products(isa):
     rerun(INTEGER_TESTS, isa=isa, extensions="0")
 
 
-@pytest.mark.parametrize("isa", ["portable", "avx2", "avx512", "neon", ""])
+@pytest.mark.parametrize("isa", [*ISAS, ""])
 def test_the_setting_is_followed_if_the_cpu_allows(isa):
     want = isa if isa in available_isas() else available_isas()[-1]
     assert choose(isa).stdout.strip() == want

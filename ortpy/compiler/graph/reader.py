@@ -182,9 +182,10 @@ class GraphReader:
         outputs = [[scope.define(name) for name in proto.output] for proto in protos]
         nodes: list[Node] = []
         for proto, results in zip(protos, outputs, strict=True):
-            while results and not results[-1].name:
+            # The number of a Split's outputs, named or not, says into how many parts it cuts.
+            while results and not results[-1].name and proto.op_type != "Split":
                 results.pop()
-            if results:
+            if any(value.name for value in results):
                 nodes += self._node(proto, results, context, scope)
         return nodes
 
@@ -206,7 +207,8 @@ class GraphReader:
     ) -> list[Node]:
         domain, op_type = _domain(proto.domain), proto.op_type
         op = f"{domain}.{op_type}" if domain else op_type
-        origins = (Origin(op, context.prefix + (proto.name or outputs[0].name)),)
+        name = proto.name or next(value.name for value in outputs if value.name)
+        origins = (Origin(op, context.prefix + name),)
         if op == "Constant":
             attributes = self._attributes(proto.attribute, context, scope)
             outputs[0].become(_constant(attributes, origins[0]))
@@ -258,6 +260,8 @@ class GraphReader:
     def _attributes(self, protos: Message, context: Context, scope: Scope) -> dict[str, Any]:
         attributes = {}
         for proto in protos:
+            if proto.name.startswith("__"):  # ONNX keeps such names for the notes of tools
+                continue
             if not proto.ref_attr_name:
                 attributes[proto.name] = self._attribute(proto, context, scope)
             elif proto.ref_attr_name in context.attributes:

@@ -1,7 +1,8 @@
 """The facts rules that many operators share.
 
-A rule may assume that the node is valid: if it raises, the outputs' shapes are unknown, and the
-kernel reports the fault. What a rule says need only hold in calls in which the node succeeds.
+A rule may assume that the node is valid: if it raises one of `labels.MALFORMED`, the outputs'
+shapes are unknown, and the kernel reports the fault. A TypeError or AttributeError fails the tests.
+What a rule says need only hold in calls in which the node succeeds.
 """
 
 from __future__ import annotations

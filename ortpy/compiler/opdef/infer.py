@@ -7,7 +7,7 @@ from ortpy._kernels.runtime.core import RANK_LIMIT
 from ortpy.compiler.graph.ir import ITEM_TYPES, MAX_ITEMS, Fact, Node, Symbol, Value
 from ortpy.compiler.opdef.items import ITEM_RULES
 from ortpy.compiler.opdef.registry import Operator, find
-from ortpy.runtime.labels import MALFORMED
+from ortpy.runtime.labels import BUGS, MALFORMED, raise_if_strict
 
 
 def operator_of(node: Node) -> Operator:
@@ -33,8 +33,10 @@ def infer(node: Node) -> None:
             items = ITEM_RULES[node.op](node)
             if items is not None and len(items) <= MAX_ITEMS:
                 output.items = tuple(items)
-    except MALFORMED:
+    except MALFORMED:  # the kernel will say what is wrong
         pass
+    except BUGS as bug:  # unknown facts are always true
+        raise_if_strict(bug)
 
 
 def learn(value: Value, fact: Fact) -> None:

@@ -99,6 +99,8 @@ def _elementwise(combine: Callable[..., Item]) -> Callable[[Node], Items]:
         if all(value.items is None for value in node.inputs):
             return None
         columns: list[Any] = [_repeated(items_of(value), node) for value in node.inputs]
+        if None in columns:
+            return None
         return _settled(node, [combine(*items) for items in zip(*columns, strict=True)])
 
     return rule

@@ -8,22 +8,28 @@ from typing import Any
 from ortpy._kernels.runtime.core import RANK_LIMIT
 from ortpy.compiler.graph.ir import Dim, Fact, Node, Shape, Symbol, Value
 from ortpy.compiler.opdef.facts import FactsRule
+from ortpy.runtime.labels import MALFORMED, raise_if_strict
 
 Dims = list[Dim | None]
 
-# What a rule raises when it meets an unknown shape, or a malformed node.
-_NOT_KNOWN = (TypeError, LookupError, ValueError, ArithmeticError)
 _LARGEST_FACTOR = 1 << 24  # beyond it, a product might wrap around to a negative number
 
 
 def shape_rule(rule: Callable[[Node], Dims | None]) -> FactsRule:
-    """For an output of the first input's type. If `rule` raises, only the type is known."""
+    """For an output of the first input's type.
+
+    `rule` may use a shape or items without asking if they are None. Then only the type is known.
+    """
 
     def facts(node: Node) -> Fact:
         try:
             return Fact(node.inputs[0].dtype, rule(node))
-        except _NOT_KNOWN:
-            return Fact(node.inputs[0].dtype)
+        except MALFORMED:
+            pass
+        except TypeError as error:
+            if "NoneType" not in str(error):
+                raise_if_strict(error)
+        return Fact(node.inputs[0].dtype)
 
     return facts
 

@@ -290,7 +290,7 @@ def lp_normalization(g: Builder, input: Value, *, axis: int = -1, p: int = 2) ->
     return g.Div(input, g.Where(g.Equal(norm, 0), g.constant(1, input.dtype), norm))
 
 
-@composite()
+@composite(since=9)
 def mean_variance_normalization(
     g: Builder, x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9
 ) -> Value:

@@ -22,10 +22,10 @@ from ortpy.runtime.plan import Recipe
 WINDOW_ATTRIBUTES = ("kernel_shape", "strides", "dilations", "pads", "auto_pad", "ceil_mode")
 
 
-def _pool_channels_last(g: Builder, node: Node, output_count: int = 1) -> list[Value]:
+def _pool_channels_last(g: Builder, node: Node, output_count: int = 1, **more: Any) -> list[Value]:
     rank = len(node.attrs["kernel_shape"])
     x = channels_last(g, node.inputs[0], rank)
-    results = g.several(f"{INTERNAL}.{node.op}", output_count, x, **node.attrs)
+    results = g.several(f"{INTERNAL}.{node.op}", output_count, x, **node.attrs, **more)
     return [channels_first(g, result, rank) for result in results]
 
 
@@ -60,7 +60,9 @@ def average_pool(
     ceil_mode: int = 0,
     count_include_pad: int = 0,
 ) -> list[Value]:
-    return _pool_channels_last(g, node)
+    # Before opset 19, onnxruntime counts as padding the part of a window that overhangs its axis.
+    is_padded = count_include_pad and not ceil_mode and node.version < 19
+    return _pool_channels_last(g, node, overhang="padded" if is_padded else "cut off")
 
 
 @composite()
@@ -82,7 +84,7 @@ def lp_pool(
 
 def _window(attrs: dict[str, Any], make: Any = kernels.Window) -> Any:
     given = {name: attrs[name] for name in WINDOW_ATTRIBUTES if name in attrs}
-    return make(len(attrs["kernel_shape"]), **given)
+    return make(len(attrs["kernel_shape"]), overhang=attrs.get("overhang", "cut off"), **given)
 
 
 def _pooled(node: Node) -> list[Fact]:

@@ -13,6 +13,7 @@ from ortpy.compiler.graph.ir import Dim, Value
 from ortpy.compiler.opdef.builder import Builder, rank_of
 from ortpy.compiler.opdef.signature import Ints
 from ortpy.errors import InvalidArgument
+from ortpy.runtime.labels import ChannelsLast, Origin
 
 # How many numbers an attribute has for each spatial axis.
 PER_AXIS = {"kernel_shape": 1, "strides": 1, "dilations": 1, "output_padding": 1, "pads": 2}
@@ -30,10 +31,16 @@ def spatial_rank_of(*images: Value, **attrs: Any) -> int:
 
 
 def channels_last(g: Builder, x: Value, spatial_rank: int) -> Value:
-    return g.Transpose(x, perm=(0, *range(2, spatial_rank + 2), 1))
+    """Errors of the nodes written from here to `channels_first` show shapes in the old order."""
+    is_last_in_model = any(channels_first_perm(node.output) for node in g.nodes)
+    moved = g.Transpose(x, perm=(0, *range(2, spatial_rank + 2), 1))
+    if not is_last_in_model:
+        g.origins = tuple(ChannelsLast(*origin) for origin in g.origins)
+    return moved
 
 
 def channels_first(g: Builder, x: Value, spatial_rank: int) -> Value:
+    g.origins = tuple(Origin(*origin) for origin in g.origins)
     return g.Transpose(x, perm=(0, spatial_rank + 1, *range(1, spatial_rank + 1)))
 
 

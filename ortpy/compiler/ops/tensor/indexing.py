@@ -30,8 +30,10 @@ def gather_elements(data: Value, indices: Value, *, axis: int = 0) -> Recipe:
 
 
 @shape_rule
-def _gathered_slices(node: Node) -> Dims:
+def _gathered_slices(node: Node) -> Dims | None:
     data, indices = node.inputs
+    if not isinstance(indices.shape[-1], int):
+        return None
     return [*indices.shape[:-1], *data.shape[node.attrs["batch_dims"] + indices.shape[-1] :]]
 
 

@@ -1,4 +1,4 @@
-"""Determinants and pairwise distances."""
+"""Determinants, inverses and pairwise distances."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ import numpy as np
 from ortpy.compiler.graph.ir import Fact, Node, Value
 from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
+from ortpy.compiler.opdef.facts import like_input
 from ortpy.compiler.opdef.registry import MICROSOFT, composite, operator
 from ortpy.errors import InvalidGraph
+from ortpy.runtime.constant import Array
 from ortpy.runtime.plan import Recipe
 
 
@@ -20,6 +22,19 @@ def _det_facts(node: Node) -> Fact:
 @operator(facts=_det_facts)
 def det(x: Value) -> Recipe:
     return kernels.NumpyKernel(lambda matrices: np.asarray(np.linalg.det(matrices), matrices.dtype))
+
+
+@operator(domain=MICROSOFT, facts=like_input)
+def inverse(x: Value) -> Recipe:
+    """A singular matrix gives NaN, and leaves the others of its batch alone."""
+
+    def invert(matrices: Array) -> Array:
+        is_regular = np.linalg.slogdet(matrices)[0] != 0
+        inverses = np.full_like(matrices, np.nan)
+        inverses[is_regular] = np.linalg.inv(matrices[is_regular])
+        return inverses
+
+    return kernels.NumpyKernel(invert)
 
 
 @composite("CDist", domain=MICROSOFT)

@@ -14,6 +14,7 @@ from ortpy.compiler.opdef.sizes import (
     items_of,
     known_axes,
     product,
+    same_size,
     shape_rule,
     slice_bounds,
     total,
@@ -99,13 +100,21 @@ def tile(input: Value, repeats: Value) -> Recipe:
 
 
 @shape_rule
-def _joined(node: Node) -> Dims:
-    shapes = [value.shape for value in node.inputs if value.shape is not None]
-    columns = list(zip(*shapes, strict=True))
-    axis = node.attrs["axis"]
-    shape: Dims = [next((d for d in dims if isinstance(d, int)), dims[0]) for dims in columns]
-    shape[axis] = total(columns[axis]) if len(shapes) == len(node.inputs) else None
-    return shape
+def _joined(node: Node) -> Dims | None:
+    """A part that is empty along the axis may have any other sizes, so it tells nothing of them."""
+    shapes, axis = [value.shape for value in node.inputs], node.attrs["axis"]
+    if not (known := [shape for shape in shapes if shape is not None]):
+        return None
+    if filled := [shape for shape in known if isinstance(shape[axis], int) and shape[axis]]:
+        columns = zip(*filled, strict=True)
+        sizes: Dims = [next((d for d in dims if isinstance(d, int)), dims[0]) for dims in columns]
+    elif len(known) == len(shapes):
+        columns = zip(*known, strict=True)
+        sizes = [dims[0] if all(same_size(dims[0], d) for d in dims) else None for dims in columns]
+    else:
+        sizes = [None] * len(known[0])
+    sizes[axis] = total([shape[axis] for shape in known]) if len(known) == len(shapes) else None
+    return sizes
 
 
 @operator(since=4, facts=_joined, keeps_halves=True)

@@ -140,6 +140,8 @@ def squeeze_1(g: Builder, data: Value, *, axes: Ints | None = None) -> Value:
 def _unsqueezed(node: Node) -> Dims | None:
     data, listed = node.inputs
     shape = list(data.shape)
+    if not all(isinstance(size, int) for size in listed.shape):
+        return None
     rank = len(shape) + math.prod(listed.shape)
     if (axes := known_axes(listed, rank)) is None:
         return [None] * min(rank, 64)

@@ -17,6 +17,7 @@ from ortpy.compiler.opdef.sizes import same_size
 from ortpy.compiler.ops.nn.window import channels_first, channels_first_perm
 from ortpy.compiler.ops.tensor.reduce import KINDS, reduced_axes
 from ortpy.compiler.passes.rewrite import ANY, Results, Rules
+from ortpy.runtime.labels import ChannelsLast
 
 Perm = tuple[int, ...]
 # Writes the node again for `x`, its first input as it was before the transpose.
@@ -44,6 +45,9 @@ def layout_rules() -> Rules:
         if results is None and node.op in SINKERS and (perm := channels_first_perm(node.inputs[0])):
             results = SINKERS[node.op](g, node, node.inputs[0].producer.inputs[0], perm)
         settled.update(g.nodes)
+        if results is not None:  # so that errors show shapes as the model has them
+            for moved in (node, *g.nodes):
+                moved.origins = tuple(ChannelsLast(*origin) for origin in moved.origins)
         return results
 
     return rules

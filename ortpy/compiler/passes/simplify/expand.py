@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ortpy import errors
+from ortpy._kernels.errors import Lines
 from ortpy.compiler.graph.ir import Graph, Node
 from ortpy.compiler.opdef.builder import Builder, NeedsRank
 from ortpy.compiler.opdef.infer import operator_of
@@ -10,6 +11,11 @@ from ortpy.compiler.opdef.registry import find
 from ortpy.compiler.passes.rewrite import ANY, Results, Rules
 
 NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "com.microsoft": 1}
+SAVED_FOR_ONE_CPU = (
+    "onnxruntime saved this file for one CPU: the weights of its com.microsoft.nchwc operators are "
+    "laid out for that CPU's vectors. Load the original model, or save it again with "
+    "graph_optimization_level at ORT_ENABLE_EXTENDED or below."
+)
 
 rules = Rules()
 
@@ -31,7 +37,9 @@ def check(graph: Graph) -> None:
             domain, _, name = node.op.rpartition(".")
             where = f"domain {domain or 'ai.onnx'}, version {node.version}"
             lines.append(f"  {name} ({where}), as in node '{node.origins[0].name}'")
-        raise errors.NotImplemented("\n".join(lines))
+        if any(node.op.startswith("com.microsoft.nchwc.") for node in unsupported):
+            lines.append(SAVED_FOR_ONE_CPU)
+        raise errors.NotImplemented(Lines.of(*lines))
     for node in graph.walk():
         operator_of(node).signature.complete(node)
 
