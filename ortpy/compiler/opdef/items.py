@@ -58,7 +58,9 @@ def _concat(node: Node) -> Items:
 def _slice(node: Node) -> Items:
     items = node.inputs[0].items
     bounds: Any = items and slice_bounds(node)
-    return [items[i] for i in slice_range(len(items), *bounds[0])] if bounds else None
+    if not bounds or not all(isinstance(bound, int) for bound in bounds[0]):
+        return None
+    return [items[i] for i in slice_range(len(items), *bounds[0])]
 
 
 def _repeated(items: Items, node: Node) -> Items:
