@@ -54,10 +54,12 @@ if TYPE_CHECKING:
     from ortpy.api.cluster import map_dask
     from ortpy.api.values import OrtValue
     from ortpy.dropin import replace_onnxruntime
+    from ortpy.generation.decoder import Decoder
 
 __version__ = VERSION
 
 __all__ = [
+    "Decoder",
     "ExecutionMode",
     "ExecutionOrder",
     "Fail",
@@ -90,6 +92,7 @@ __all__ = [
 
 # Imported on first use, to keep them out of every cold start.
 _LAZY_MODULES = {
+    "Decoder": "ortpy.generation.decoder",
     "IOBinding": "ortpy.api.binding",
     "OrtValue": "ortpy.api.values",
     "map_dask": "ortpy.api.cluster",

@@ -70,6 +70,7 @@ cdef class AppendToCache(Kernel):
     """Writes `new` into `past` along `axis`, from each sequence's entry of `starts` on.
 
     The inputs are new, starts, total and past. The cache grows to `total` entries if it has fewer.
+    Unless `is_token_major`, this stands for a Concat, so the new entries must end at `total`.
     """
     cdef int axis
     cdef bint is_token_major
@@ -88,6 +89,11 @@ cdef class AppendToCache(Kernel):
         plan.is_token_major = self.is_token_major
         measure(plan, new, call.inputs[1], past, self.axis, shape)
         read_integer(call.inputs[2], &total, "total_sequence_length")
+        if not self.is_token_major and shape[0] and plan.starts[0] != total - plan.added:
+            with gil:
+                raise errors.InvalidArgument(
+                    f"the cache gains {plan.added} entries, not one for each new token"
+                )
         plan.length = shape[self.axis] = max(total, plan.past_length)
         set_shape(call.outputs[0], new.dtype, new.rank, shape)
         if past != NULL and plan.length == plan.past_length:

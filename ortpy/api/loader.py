@@ -16,7 +16,7 @@ from ortpy.runtime.log import WARNING, log
 from ortpy.runtime.model_files import ModelSource
 from ortpy.runtime.plan import NodeRecord, Plan, Recipe
 from ortpy.runtime.process_guards import collector_paused, forks_delayed
-from ortpy.runtime.settings import Settings, Tuning
+from ortpy.runtime.settings import DECODER_KEY, Settings, Tuning
 from ortpy.runtime.weights import WeightStore
 
 if TYPE_CHECKING:
@@ -134,6 +134,7 @@ def _tuning(options: SessionOptions) -> Tuning:
         winograd=options.enable_winograd,
         bfloat16=bfloat16,
         deterministic=options.use_deterministic_compute,
+        decoder=options._config.get(DECODER_KEY, ""),
     )
 
 

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from ortpy.runtime.constant import Array
 
+DECODER_KEY = "ortpy.decoder"  # the config entry through which Decoder sets `Tuning.decoder`
+
 
 class Tuning(NamedTuple):
     """What the passes may do. Fields are numbers or text."""
@@ -20,6 +22,7 @@ class Tuning(NamedTuple):
     bfloat16: bool = False
     # A sample's answer is the same bits whatever the batch, its neighbours and the thread count.
     deterministic: bool = False
+    decoder: str = ""  # if set, compile for Decoder, with caches of this type or "auto"
 
 
 class CustomOperator(NamedTuple):

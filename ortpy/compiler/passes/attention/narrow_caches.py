@@ -30,9 +30,12 @@ def _is_narrowed(value: Value, dtype: int) -> bool:
 
 
 def append_narrow(g: Builder, node: Node, past: Value) -> list[Value]:
-    """The node's outputs, from a step that appends to the narrower `past`."""
-    new = g.Cast(node.inputs[0], to=past.dtype)
-    outputs = g.several(node.op, len(node.outputs), new, *node.inputs[1:-1], past, **node.attrs)
+    """The node's outputs, from a step that appends to `past`, which may be narrower."""
+    new, *rest, _ = node.inputs
+    if new.dtype == past.dtype:
+        return g.several(node.op, len(node.outputs), new, *rest, past, **node.attrs)
+    new = g.Cast(new, to=past.dtype)
+    outputs = g.several(node.op, len(node.outputs), new, *rest, past, **node.attrs)
     return [g.Cast(x, to=FLOAT32) if x.dtype == past.dtype else x for x in outputs]
 
 
@@ -73,9 +76,7 @@ def read_narrow(g: Builder, node: Node) -> Results:
     return None
 
 
-def replace_operand(
-    node: Node, index: int, source: Value, restore: Callable[[Builder, Value], Value]
-) -> None:
+def replace_operand(node: Node, index: int, source: Value, restore: Callable[..., Value]) -> None:
     """Gives a kernel `source` as an input. Its fallback makes the former input with `restore`."""
     node.set_inputs([source if i == index else x for i, x in enumerate(node.inputs)])
     if (fallback := node.fallback) is not None:

@@ -1,0 +1,1 @@
+"""Text generation: Decoder, its sequences, sampling, and a folder's tokenizer and template."""
