@@ -1,8 +1,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from numpy.typing import NDArray
-
 from ortpy._kernels.runtime.core import Kernel
 
 class ZipMap(Kernel):
@@ -12,5 +10,3 @@ class NgramCounter(Kernel):
     def __init__(
         self, columns: dict[Any, int], width: int, max_skip: int, of_strings: bool
     ) -> None: ...
-
-def couple(wins: NDArray[Any]) -> NDArray[Any]: ...

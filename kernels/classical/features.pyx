@@ -1,23 +1,16 @@
-"""The loops of classical machine learning that numpy cannot spell."""
+"""Rows to maps, and words to counts of n-grams."""
 
 from cpython.dict cimport PyDict_Copy, PyDict_GetItemWithError
 from cpython.object cimport PyObject
-from libc.math cimport fabs
 from libc.stdint cimport int64_t
 from libc.string cimport memset
-
-cimport numpy as cnp
 
 from ortpy._kernels.runtime.core cimport (
     FLOAT32, INT32, INT64, STRING, Call, Kernel, Tensor, describe, expect_type, from_python,
     set_shape,
 )
 
-import numpy as np
-
 from ortpy._kernels import errors
-
-cnp.import_array()
 
 
 cdef class ZipMap(Kernel):
@@ -129,43 +122,3 @@ cdef Prefix follow(Prefix prefix, const Tensor *x, int64_t at, float *counts):
     if (<Prefix>found).column >= 0:
         counts[(<Prefix>found).column] += 1
     return <Prefix>found
-
-
-cdef void minimise(const double *form, double *p, int64_t n, double *slopes) noexcept nogil:
-    """Coordinate descent on p' form p over the simplex, stopping where libsvm does."""
-    cdef int64_t i, j
-    cdef double value, worst, step
-    for _ in range(100):
-        value = worst = 0
-        for i in range(n):
-            slopes[i] = 0
-            for j in range(n):
-                slopes[i] += form[i * n + j] * p[j]
-            value += p[i] * slopes[i]
-        for i in range(n):
-            worst = max(worst, fabs(slopes[i] - value))
-        if worst < 0.005 / n:
-            return
-        for i in range(n):
-            step = (value - slopes[i]) / form[i * n + i]
-            value = (value + step * (step * form[i * n + i] + 2 * slopes[i])) / (1 + step) ** 2
-            p[i] += step
-            for j in range(n):
-                slopes[j] = (slopes[j] + step * form[i * n + j]) / (1 + step)
-                p[j] /= 1 + step
-
-
-def couple(wins):
-    """Class probabilities from pairwise ones, by the second method of Wu, Lin and Weng (2004).
-
-    wins[row, i, j] is the chance that class i beats class j, and 0 where i is j.
-    """
-    cdef int64_t row, rows = wins.shape[0], n = wins.shape[1]
-    cdef cnp.ndarray forms = np.zeros((rows, n, n)), slopes = np.empty(n)
-    cdef cnp.ndarray probabilities = np.full((rows, n), 1.0 / n)
-    forms -= wins * wins.swapaxes(1, 2)
-    forms[:, range(n), range(n)] = (wins * wins).sum(1)
-    for row in range(rows):
-        minimise(<double *>forms.data + row * n * n, <double *>probabilities.data + row * n, n,
-                 <double *>slopes.data)
-    return probabilities

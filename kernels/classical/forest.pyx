@@ -1,265 +1,198 @@
-"""Ensembles of decision trees.
+# distutils: sources = kernels/native/forest.c
+"""Ensembles of decision trees. native/forest.h describes the tables."""
 
-Every ordered test is stored as `column <= threshold`, where a column is a feature or its negation.
-That one form spells all four comparisons, with NaN going either way. A node's children are
-neighbours and a leaf leads to itself, so many trees are walked side by side without a branch.
-"""
-
-from libc.math cimport NAN, fmax, fmin
-from libc.stdint cimport INT32_MAX, int32_t, int64_t
-
-cimport numpy as cnp
+from libc.math cimport log2
+from libc.stdint cimport int32_t, int64_t, uint32_t
 
 from ortpy._kernels.runtime.core cimport (
-    Call, Kernel, Tensor, checked_product, describe, parallel_ranges, round_up, set_shape,
+    FLOAT32, FLOAT64, Call, Kernel, Packed, Storage, Tensor, ceil_div, checked_product, describe,
+    item_size, parallel_ranges, round_up, set_shape,
 )
-from ortpy._kernels.tensor.reals cimport is_real, load_real, store_real
 
 import numpy as np
 
 from ortpy._kernels import errors
 
-cnp.import_array()
+
+cdef extern from "forest.h" nogil:
+    enum:
+        WALKS, FOREST_AVERAGE, FOREST_MAX
+    ctypedef struct Slot:
+        uint32_t mask, threshold, column, next
+    ctypedef struct Column:
+        int64_t feature, first_value, value_count, first_membership
+    ctypedef struct Tables "Forest":
+        const Slot *slots
+        const Column *columns
+        const double *values
+        const uint32_t *memberships
+        const double *weights
+        const int32_t *targets
+        const double *base
+        int64_t tree_count, column_count, target_count
+        int aggregate
+        bint takes_doubles, keys_on_demand
+    void forest_score(const Tables *, const void *x, int64_t width, int64_t rows, uint32_t *keys,
+                      double *scores)
+
 
 cdef enum:
-    AVERAGE, SUM, MIN, MAX  # numbered as in TreeEnsemble
-cdef enum:
-    TREES_AT_ONCE = 16
-    BLOCK_DOUBLES = 16384  # a block of rows stays in cache while all the trees pass over it
-    MAX_BLOCK_ROWS = 128
+    BLOCK_BYTES = 65536  # the keys and scores of a block of rows, over which all the trees pass
+    MAX_BLOCK_ROWS = 256
+    NEW = 0
+    ENTERED = 1
+    FINISHED = 2
+
+COLUMN_STRIDE = WALKS
 
 
-# Column 0 always holds -1, and a leaf compares it with the leaf's number.
-# A negative column marks a test of membership, and the threshold is then the set's number.
-cdef struct Slot:
-    double threshold
-    int32_t column
-    int32_t passed  # the next slot; after a failed test, the one behind it
-
-SLOT = np.dtype([("threshold", "f8"), ("column", "i4"), ("passed", "i4")])
-
-
-cdef struct Tables:
-    const Slot *slots  # two for each node, then the roots
-    const int64_t *features  # of each column: f, or ~f for the negation
-    const int64_t *set_starts
-    const double *members  # ascending within a set, and a NaN last if that belongs
-    const int64_t *leaf_starts
-    const int64_t *targets
-    const double *weights
-    const double *base
-    int64_t first_root, tree_count, column_count, target_count, block_rows, block_doubles
-    int aggregate
-    bint has_sets
-
-
-cdef inline bint is_member(const Tables *tables, int64_t number, double x) noexcept nogil:
-    cdef int64_t low = tables.set_starts[number], high = tables.set_starts[number + 1], middle
-    if x != x:
-        return low < high and tables.members[high - 1] != tables.members[high - 1]
-    while low < high:
-        middle = (low + high) // 2
-        if tables.members[middle] == x:
-            return True
-        if tables.members[middle] < x:
-            low = middle + 1
-        else:
-            high = middle
-    return False
-
-
-cdef inline void walk(const Tables *tables, const double *row, int32_t *at, int trees,
-                      bint has_sets) noexcept nogil:
-    cdef const Slot *slots = tables.slots
-    cdef const Slot *slot
-    cdef int32_t tested = 1
-    cdef int tree
-    while tested:
-        tested = 0
-        for tree in range(trees):
-            slot = slots + at[tree]
-            tested |= slot.column
-            if has_sets and slot.column < 0:
-                at[tree] = slot.passed + (
-                    not is_member(tables, <int64_t>slot.threshold, row[-slot.column]))
-            else:
-                at[tree] = slot.passed + (not row[slot.column] <= slot.threshold)
-
-
-cdef void vote(const Tables *tables, int64_t first_tree, const double *row,
-               double *scores) noexcept nogil:
-    cdef int32_t at[TREES_AT_ONCE]
-    cdef int tree, trees = <int>min(tables.tree_count - first_tree, <int64_t>TREES_AT_ONCE)
-    cdef int64_t leaf, i
-    cdef double *score
-    for tree in range(trees):
-        at[tree] = <int32_t>(tables.first_root + first_tree + tree)
-    if tables.has_sets:
-        walk(tables, row, at, trees, True)
-    else:
-        walk(tables, row, at, trees, False)
-    for tree in range(trees):
-        leaf = <int64_t>tables.slots[at[tree]].threshold
-        for i in range(tables.leaf_starts[leaf], tables.leaf_starts[leaf + 1]):
-            score = scores + tables.targets[i]
-            if tables.aggregate <= SUM:
-                score[0] += tables.weights[i]
-            elif tables.aggregate == MIN:
-                score[0] = fmin(score[0], tables.weights[i])
-            else:
-                score[0] = fmax(score[0], tables.weights[i])
-
-
-cdef void score_block(const Call *call, int64_t first, int64_t rows, double *space) noexcept nogil:
-    cdef const Tables *tables = <Tables *>call.plan
-    cdef const Tensor *x = call.inputs[0]
-    cdef Tensor *y = call.outputs[0]
-    cdef int64_t columns = tables.column_count, targets = tables.target_count
-    cdef int64_t row, i, feature, tree = 0, width = x.shape[x.rank - 1]
-    cdef double *scores = space + rows * columns
-    cdef double value
-    for row in range(rows):
-        space[row * columns] = -1
-        for i in range(1, columns):
-            feature = tables.features[i]
-            value = load_real(x.data, x.dtype, (first + row) * width + max(feature, ~feature))
-            space[row * columns + i] = -value if feature < 0 else value
-    for i in range(rows * targets):
-        scores[i] = 0 if tables.aggregate <= SUM else NAN
-    while tree < tables.tree_count:
-        for row in range(rows):
-            vote(tables, tree, space + row * columns, scores + row * targets)
-        tree += TREES_AT_ONCE
-    for row in range(rows):
-        for i in range(targets):
-            value = scores[row * targets + i]
-            if tables.aggregate == AVERAGE:
-                value /= max(tables.tree_count, 1)
-            elif tables.aggregate != SUM and value != value:
-                value = 0
-            store_real(y.data, y.dtype, (first + row) * targets + i, value + tables.base[i])
+cdef struct Scoring:
+    const Tables *tables
+    int64_t unit  # the rows in one item of work
+    int64_t block_rows, score_bytes, block_bytes
 
 
 cdef void score_rows(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
     cdef const Call *call = <Call *>context
-    cdef const Tables *tables = <Tables *>call.plan
+    cdef const Scoring *plan = <Scoring *>call.plan
+    cdef const Tensor *x = call.inputs[0]
+    cdef Tensor *y = call.outputs[0]
+    cdef char *space = call.scratch + worker * plan.block_bytes
+    cdef double *scores = <double *>space
+    cdef int64_t i, rows, width = x.shape[x.rank - 1], targets = y.shape[1]
+    begin, end = begin * plan.unit, min(end * plan.unit, y.shape[0])
     while begin < end:
-        score_block(call, begin, min(tables.block_rows, end - begin),
-                    <double *>call.scratch + worker * tables.block_doubles)
-        begin += tables.block_rows
-
-
-cdef int expect_within(str name, cnp.ndarray values, int64_t low, int64_t high) except -1:
-    outside = (values < low) | (values >= high)
-    if outside.any():
-        raise errors.InvalidGraph(f"the trees refer to {name} {values[outside][0]}, which is not "
-                                  f"in the range {low} to {high - 1}")
-    return 0
-
-
-cdef int expect_no_cycle(cnp.ndarray edges, int64_t node_count) except -1:
-    """Removes nodes without a parent until none is left."""
-    cdef cnp.ndarray counts = np.bincount(edges[edges >= 0], minlength=node_count).astype(np.int64)
-    cdef cnp.ndarray queue = np.argsort(counts != 0).astype(np.int64)
-    cdef const int64_t *children = <int64_t *>edges.data
-    cdef int64_t *parents = <int64_t *>counts.data
-    cdef int64_t *ready = <int64_t *>queue.data
-    cdef int64_t edge, done = 0, found = np.count_nonzero(counts == 0)
-    while done < found:
-        for edge in range(2 * ready[done], 2 * ready[done] + 2):
-            if children[edge] >= 0:
-                parents[children[edge]] -= 1
-                if parents[children[edge]] == 0:
-                    ready[found] = children[edge]
-                    found += 1
-        done += 1
-    if done < node_count:
-        raise errors.InvalidGraph("the nodes of a tree form a cycle")
-    return 0
+        rows = min(plan.block_rows, end - begin)
+        forest_score(plan.tables, <char *>x.data + begin * width * item_size(x.dtype), width, rows,
+                     <uint32_t *>(space + plan.score_bytes), scores)
+        for i in range(rows * targets):
+            if y.dtype == FLOAT32:
+                (<float *>y.data)[begin * targets + i] = <float>scores[i]
+            else:
+                (<double *>y.data)[begin * targets + i] = scores[i]
+        begin += rows
 
 
 cdef class Forest(Kernel):
-    """Takes the tables that `ortpy.ops.rare.trees` describes, and checks every index in them."""
+    """Its input is float64 if `takes_doubles`, otherwise float32. `dtype` is the output's."""
     cdef Tables tables
-    cdef list arrays  # own the tables' memory
+    cdef tuple owners
     cdef int64_t feature_count
+    cdef double steps  # about how many tests a row meets
     cdef int dtype
 
-    def __init__(self, tests, leaves, roots, base, int aggregate, int dtype):
-        cdef Tables *tables = &self.tables
-        self.arrays, self.dtype = [], dtype
-        cdef int64_t nodes = len(tests.features)
-        edges = np.concatenate([tests.children.reshape(2 * nodes), roots]).astype(np.int64)
-        if not AVERAGE <= aggregate <= MAX:
+    def __init__(self, Packed slots, Packed columns, Packed values, Packed memberships,
+                 Packed weights, Packed targets, Packed base, int64_t tree_count, int aggregate,
+                 bint takes_doubles, int dtype):
+        cdef Tables *t = &self.tables
+        cdef int64_t i, slot_count = slots.storage.size // sizeof(Slot)
+        self.owners = slots, columns, values, memberships, weights, targets, base
+        t.slots, t.columns = <Slot *>slots.storage.data, <Column *>columns.storage.data
+        t.values, t.base = <double *>values.storage.data, <double *>base.storage.data
+        t.memberships = <uint32_t *>memberships.storage.data
+        t.weights, t.targets = <double *>weights.storage.data, <int32_t *>targets.storage.data
+        t.tree_count, t.column_count = tree_count, columns.storage.size // sizeof(Column)
+        t.target_count = base.storage.size // sizeof(double)
+        t.aggregate, t.takes_doubles, self.dtype = aggregate, takes_doubles, dtype
+        if not FOREST_AVERAGE <= aggregate <= FOREST_MAX:
             raise errors.InvalidGraph(f"{aggregate} is not an aggregate function")
-        if len(edges) >= INT32_MAX:
-            raise errors.InvalidGraph(f"{nodes} tree nodes are too many")
-        expect_within("node", edges[edges >= 0], 0, nodes)
-        expect_within("leaf", ~edges[edges < 0], 0, leaves.total)
-        expect_within("leaf", leaves.numbers, 0, leaves.total)
-        expect_within("target", leaves.targets, 0, len(base))
-        expect_within("feature", tests.features, 0, INT32_MAX)
-        expect_no_cycle(edges[:2 * nodes], nodes)
-        self.store_tests(tests, edges)
-        self.store_leaves(leaves, aggregate <= SUM)
-        tables.base, tables.target_count = <double *>self.keep(base, np.float64), len(base)
-        tables.first_root, tables.tree_count, tables.aggregate = 2 * nodes, len(roots), aggregate
-        cdef int64_t row_doubles = tables.column_count + tables.target_count
-        tables.block_rows = min(BLOCK_DOUBLES // row_doubles + 1, <int64_t>MAX_BLOCK_ROWS)
-        tables.block_doubles = round_up(tables.block_rows * row_doubles, 16)
+        if not (0 <= tree_count <= slot_count and t.column_count and dtype in (FLOAT32, FLOAT64)
+                and self.has_valid_slots(slot_count, targets.storage.size // sizeof(int32_t))
+                and weights.storage.size == 2 * targets.storage.size
+                and self.has_valid_columns(values.storage.size // sizeof(double),
+                                           memberships.storage.size // sizeof(uint32_t))):
+            raise errors.InvalidGraph("the trees' tables refer to entries that they lack")
+        for i in range(1, t.column_count):
+            self.feature_count = max(self.feature_count, t.columns[i].feature + 1)
+        self.steps = tree_count * log2(1 + slot_count / (tree_count + 1.0))
+        t.keys_on_demand = t.column_count > 3 * self.steps
 
-    cdef void *keep(self, values, dtype) except NULL:
-        cdef cnp.ndarray array = np.array(values, dtype)
-        self.arrays.append(array)
-        return array.data
+    cdef bint has_valid_slots(self, int64_t slot_count, int64_t vote_count) noexcept:
+        cdef const Tables *t = &self.tables
+        cdef const Slot *slot
+        cdef int64_t i
+        for i in range(slot_count):
+            slot = t.slots + i
+            if slot.column == 0:
+                if slot.mask or slot.next != i or slot.threshold >= vote_count:
+                    return False
+            elif (slot.column % WALKS or slot.column // WALKS >= t.column_count
+                  or slot.next >= slot_count - 1):
+                return False
+        for i in range(vote_count):
+            if max(t.targets[i], ~t.targets[i]) >= t.target_count:
+                return False
+        return vote_count > 0 and t.targets[vote_count - 1] < 0
 
-    cdef int store_tests(self, tests, edges) except -1:
-        signed_features = np.where(tests.negated, ~tests.features, tests.features)
-        features, columns = np.unique(signed_features, return_inverse=True)
-        columns, thresholds = columns + 1, tests.thresholds.astype(np.float64)
-        with_sets = np.array(list(tests.sets), np.int64)
-        columns[with_sets], thresholds[with_sets] = -columns[with_sets], np.arange(len(with_sets))
-        slots = np.zeros(len(edges), SLOT)
-        slots["threshold"], slots["passed"] = ~edges, np.arange(len(edges))
-        inner = np.flatnonzero(edges >= 0)
-        slots["threshold"][inner] = thresholds[edges[inner]]
-        slots["column"][inner] = columns[edges[inner]]
-        slots["passed"][inner] = 2 * edges[inner]
-        sets = [[], *[np.sort(members) for members in tests.sets.values()]]
-        self.tables.slots = <Slot *>self.keep(slots, SLOT)
-        self.tables.features = <int64_t *>self.keep(np.append(0, features), np.int64)
-        self.tables.members = <double *>self.keep(np.concatenate(sets), np.float64)
-        self.tables.set_starts = <int64_t *>self.keep(np.cumsum(list(map(len, sets))), np.int64)
-        self.tables.column_count, self.tables.has_sets = len(features) + 1, len(with_sets) > 0
-        self.feature_count = tests.features.max(initial=-1) + 1
-        return 0
-
-    cdef int store_leaves(self, leaves, bint drops_zeros) except -1:
-        kept = np.flatnonzero((leaves.weights != 0) | (not drops_zeros))
-        kept = kept[np.argsort(leaves.numbers[kept], kind="stable")]
-        starts = np.searchsorted(leaves.numbers[kept], np.arange(leaves.total + 1))
-        self.tables.leaf_starts = <int64_t *>self.keep(starts, np.int64)
-        self.tables.targets = <int64_t *>self.keep(leaves.targets[kept], np.int64)
-        self.tables.weights = <double *>self.keep(leaves.weights[kept], np.float64)
-        return 0
+    cdef bint has_valid_columns(self, int64_t value_count, int64_t membership_count) noexcept:
+        cdef const Column *column
+        cdef int64_t i
+        for i in range(self.tables.column_count):
+            column = self.tables.columns + i
+            if (column.feature < 0 or column.first_value < 0 or column.value_count < 0
+                    or column.first_value > value_count - column.value_count):
+                return False
+            if column.first_membership > max(membership_count - column.value_count - 2, -1):
+                return False
+        return True
 
     cdef int prepare(self, Call *call) except -1 nogil:
         cdef const Tensor *x = call.inputs[0]
+        cdef const Tables *t = &self.tables
+        cdef Scoring *plan = <Scoring *>call.plan
         cdef int64_t shape[2]
-        if not (is_real(x.dtype) and 1 <= x.rank <= 2
+        if not (x.dtype == (FLOAT64 if t.takes_doubles else FLOAT32) and 1 <= x.rank <= 2
                 and x.shape[x.rank - 1] >= self.feature_count):
             with gil:
                 raise errors.InvalidArgument(
                     f"the trees need rows of at least {self.feature_count} numbers, but the input "
                     f"is {describe(x)}"
                 )
-        (<Tables *>call.plan)[0] = self.tables
-        shape[0], shape[1] = x.shape[0] if x.rank == 2 else 1, self.tables.target_count
-        call.scratch_size = checked_product(self.tables.block_doubles,
-                                            call.threads * sizeof(double))
+        shape[0], shape[1] = x.shape[0] if x.rank == 2 else 1, t.target_count
+        cdef int64_t key_bytes = 0 if t.keys_on_demand else t.column_count * sizeof(uint32_t)
+        cdef int64_t score_bytes = t.target_count * sizeof(double)
+        cdef int64_t rows = round_up(BLOCK_BYTES // (key_bytes + score_bytes) + 1, WALKS)
+        rows = 1 if score_bytes > BLOCK_BYTES else min(rows, <int64_t>MAX_BLOCK_ROWS, shape[0])
+        plan.tables, plan.block_rows, plan.score_bytes = t, rows, round_up(rows * score_bytes, 64)
+        plan.block_bytes = plan.score_bytes + round_up(rows * key_bytes, 64)
+        plan.unit = WALKS if shape[0] >= WALKS * call.threads else 1
+        call.scratch_size = checked_product(plan.block_bytes, call.threads)
         return set_shape(call.outputs[0], self.dtype, 2, shape)
 
     cdef int run(self, Call *call) except -1 nogil:
-        cdef double cost = 6 * self.tables.tree_count + self.tables.column_count
-        parallel_ranges(call, call.outputs[0].shape[0], cost, score_rows, call)
+        cdef int64_t unit = (<Scoring *>call.plan).unit
+        cdef int64_t items = ceil_div(call.outputs[0].shape[0], unit)
+        parallel_ranges(call, items, unit * self.steps, score_rows, call)
         return 0
+
+
+def reachable_nodes(children, roots):
+    """The inner nodes that the roots lead to, depth first. A negative number is a leaf."""
+    cdef int64_t count = len(children), node, found = 0, top = len(roots)
+    for name, numbers in (("children", children), ("roots", roots)):
+        if numbers.max(initial=-1) >= count:
+            raise errors.InvalidGraph(f"the trees' {name} refer to node {numbers.max()}, which "
+                                      f"is not in the range 0 to {count - 1}")
+    cdef Packed pairs = Packed(children.astype(np.int64).reshape(count, 2))
+    cdef Packed states = Packed(np.zeros(count, np.int8))
+    cdef Packed pending = Packed(np.append(roots[::-1], np.zeros(2 * count)).astype(np.int64))
+    cdef Storage order = Storage(count * sizeof(int64_t))
+    cdef const int64_t *child = <int64_t *>pairs.storage.data
+    cdef int64_t *stack = <int64_t *>pending.storage.data
+    cdef char *state = <char *>states.storage.data
+    cdef int side
+    while top:
+        node = stack[top - 1]
+        if node < 0 or state[node] != NEW:
+            if node >= 0:
+                state[node] = FINISHED
+            top -= 1
+            continue
+        state[node], (<int64_t *>order.data)[found] = ENTERED, node
+        found += 1
+        for side in range(1, -1, -1):
+            stack[top] = child[2 * node + side]
+            if stack[top] >= 0 and state[stack[top]] == ENTERED:
+                raise errors.InvalidGraph("the nodes of a tree form a cycle")
+            top += 1
+    return np.frombuffer(order, np.int64, found).copy()

@@ -1,11 +1,16 @@
 """ai.onnx.ml, against onnxruntime."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from support import assert_same, build, check, f32, i64, load, onnxruntime_answer, rand
 
 import ortpy
+from ortpy._kernels.classical.forest import reachable_nodes
+from ortpy.compiler.ops.classical.forest import fold_chains
+from ortpy.compiler.ops.classical.trees import _forest_by_id
 
 MODES = [f"BRANCH_{name}" for name in ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ")]
 TRANSFORMS = ["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO"]
@@ -20,14 +25,18 @@ def floats(*shape, seed=0):
     return rand(*shape, seed=seed).ravel().tolist()
 
 
-def random_trees(seed, kind, targets, modes=MODES, trees=19, positive=False):
+def random_trees(seed, kind, targets, modes=MODES, trees=19, positive=False, depth=4, features=5):
     rng, nodes, leaves = np.random.default_rng(seed), [], []
 
     def grow(tree, depth):
         number = sum(row[0] == tree for row in nodes)
         nodes.append(row := [tree, number, "LEAF", 0, 0.0, 0, 0, 0])
         if depth and rng.random() < 0.85:
-            row[2:5] = str(rng.choice(modes)), int(rng.integers(5)), float(rng.integers(-2, 3))
+            row[2:5] = (
+                str(rng.choice(modes)),
+                int(rng.integers(features)),
+                float(rng.integers(-2, 3)),
+            )
             row[5:] = grow(tree, depth - 1), grow(tree, depth - 1), int(rng.integers(2))
         else:
             weights = rng.random(targets) / trees if positive else rng.normal(size=targets)
@@ -35,7 +44,11 @@ def random_trees(seed, kind, targets, modes=MODES, trees=19, positive=False):
         return number
 
     for tree in range(trees):
-        grow(tree, 4)
+        grow(tree, depth)
+    return tree_attributes(kind, nodes, leaves)
+
+
+def tree_attributes(kind, nodes, leaves):
     fields = "treeids nodeids modes featureids values truenodeids falsenodeids"
     names = [f"nodes_{name}" for name in (*fields.split(), "missing_value_tracks_true")]
     names += [f"{kind}_{name}" for name in ("treeids", "nodeids", "ids", "weights")]
@@ -77,6 +90,81 @@ def test_two_classes_from_one_score(positive, transform, base):
     attrs = random_trees(3, "class", 1, positive=positive) | {"classlabels_int64s": [4, 7]}
     attrs.update(post_transform=transform, base_values=base)
     check(ml("TreeEnsembleClassifier", outputs=BOTH, **attrs), rows(), outputs=BOTH)
+
+
+def categorical_trees(categories, copies, trees=40):
+    """Each set is a chain of BRANCH_EQ nodes, which share a subtree or each have a copy of it."""
+    rng, nodes, leaves = np.random.default_rng(0), [], []
+
+    def draw(depth):
+        if not depth:
+            return float(rng.normal())
+        members = rng.choice(categories, rng.integers(1, 4 if copies else 40)).tolist()
+        return int(rng.integers(2)), members, int(rng.integers(2)), draw(depth - 1), draw(depth - 1)
+
+    def write(tree, shape, shared=None):
+        nodes.append(row := [tree, len(nodes), "LEAF", 0, 0.0, 0, 0, 0])
+        if isinstance(shape, float):
+            leaves.append((tree, row[1], 0, shape))
+            return row[1]
+        feature, (value, *others), nan_passes, inside, outside = shape
+        passed = write(tree, inside) if shared is None or copies else shared
+        rest = (feature, others, 0, inside, outside)
+        failed = write(tree, rest, passed) if others else write(tree, outside)
+        row[2:] = "BRANCH_EQ", feature, value, passed, failed, nan_passes
+        return row[1]
+
+    for tree in range(trees):
+        write(tree, draw(3 if copies else 5))
+    return nodes, leaves
+
+
+def walked(nodes, leaves, x):
+    weights, total = {leaf[1]: leaf[3] for leaf in leaves}, 0.0
+    for node in {row[0]: row for row in reversed(nodes)}.values():
+        while node[2] != "LEAF":
+            is_member = node[7] if np.isnan(x[node[3]]) else x[node[3]] == node[4]
+            node = nodes[node[5 if is_member else 6]]
+        total += weights[node[1]]
+    return total
+
+
+@pytest.mark.parametrize("copies", [False, True])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_chains_of_categories_become_one_test(copies, dtype):
+    categories = [*map(float, range(-3, 90)), 0.5, 1e9, np.inf]
+    nodes, leaves = categorical_trees(categories, copies)
+    x = np.random.default_rng(1).choice([*categories, np.nan, 7.25, -0.0], (83, 2)).astype(dtype)
+    attrs = tree_attributes("target", nodes, leaves)
+    want = f32([[walked(nodes, leaves, row)] for row in x])
+    check(ml("TreeEnsembleRegressor", n_targets=1, **attrs), {"x": x}, want)
+    splits, _, roots = fold_chains(_forest_by_id(attrs, "target"))
+    assert len(reachable_nodes(splits.children, roots)) <= 40 * (7 if copies else 31)
+
+
+def test_thresholds_between_floats_are_exact():
+    limits = [0.1, -0.1, 1e-50, -1e-50, 1e300, -1e300, np.inf, -np.inf, np.nan, 0.0]
+    x = np.array([*limits, -0.0])
+    with np.errstate(over="ignore"):
+        x = f32([*x, *np.nextafter(f32(x), f32(np.inf)), *np.nextafter(f32(x), f32(-np.inf))])
+    comparisons = np.less_equal, np.less, np.greater_equal, np.greater, np.equal, np.not_equal
+    nodes, leaves, values, want = [], [], [], []
+    tests = product(zip(MODES, comparisons, strict=True), limits)
+    for tree, ((mode, compare), limit) in enumerate(tests):
+        nodes += [(tree, i, "LEAF" if i else mode, 0, 0.0, 1, 2, 0) for i in range(3)]
+        leaves.append((tree, 1, tree, 1.0))
+        values += [limit, 0, 0]
+        want.append(compare(x.astype(np.float64), limit))
+    attrs = tree_attributes("target", nodes, leaves) | {"nodes_values": None}
+    attrs["nodes_values_as_tensor"] = numpy_helper.from_array(np.array(values))
+    body = ml("TreeEnsembleRegressor", n_targets=len(want), **attrs)
+    for dtype in (np.float32, np.float64):
+        check(body, {"x": x[:, None].astype(dtype)}, f32(want).T, tol=0)
+
+
+def test_a_few_trees_on_wide_rows():
+    attrs = random_trees(5, "target", 1, trees=2, depth=8, features=900)
+    check(ml("TreeEnsembleRegressor", n_targets=1, **attrs), {"x": np.round(rand(33, 900))})
 
 
 def test_trees_on_no_rows():
@@ -201,6 +289,16 @@ def test_preprocessing(op, x, attrs):
 def test_a_nan_key_matches_nan_and_the_last_of_equal_keys_counts():
     body = ml("LabelEncoder", keys_floats=[1.0, np.nan, 1.0], values_int64s=[3, 4, 5])
     check(body, {"x": f32([np.nan, 1, 2])}, i64([4, 5, -1]))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.float32, np.float64])
+def test_many_categories(dtype):
+    keys = np.random.default_rng(0).permutation(np.arange(-500, 500) * 4096)
+    x = np.append(keys[::-3], [1, -0.0]).astype(dtype)
+    body = ml("OneHotEncoder", cats_int64s=keys.tolist())
+    check(body, {"x": x}, f32(x[:, None] == keys))
+    with pytest.raises(ortpy.InvalidArgument, match=r"1(\.0)? is not a known category"):
+        check(ml("OneHotEncoder", cats_int64s=keys.tolist(), zeros=0), {"x": x}, f32(0))
 
 
 def test_selecting_and_joining_features():

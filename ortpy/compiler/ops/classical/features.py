@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ortpy._kernels.dtypes import FLOAT32, FLOATS, INT64, STRING, numpy_type
+from ortpy._kernels.dtypes import FLOAT32, FLOATS, INT32, INT64, STRING, numpy_type
 from ortpy.compiler.graph.ir import Fact, Node, Value
 from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
@@ -84,42 +84,21 @@ def feature_vectorizer(g: Builder, *inputs: Value, inputdimensions: Ints = ()) -
     return g.Concat(*map(fitted, inputs, inputdimensions), axis=1)
 
 
-def _looked_up(node: Node) -> Fact:
-    return Fact(node.attrs["values"].dtype, node.inputs[0].shape)
-
-
-@operator(domain=INTERNAL, facts=_looked_up)
-def map_keys(x: Value, *, keys: Constant, values: Constant) -> Recipe:
-    """`values` has one more entry than `keys`: the default. Of equal keys, the last counts."""
-    answers, absent = values.array(), keys.size
-    if values.size != absent + 1:
-        raise InvalidGraph(f"there are {absent} keys, but {values.size - 1} values")
-    if x.dtype and (x.dtype == STRING) != (keys.dtype == STRING):
-        raise InvalidGraph("the keys and the input must both be strings, or both be numbers")
-    if keys.dtype == STRING or not absent:
-        positions = {key: position for position, key in enumerate(keys.array().tolist())}
-
-        def look_up_strings(x: Array) -> Array:
-            found = [positions.get(key, absent) for key in x.ravel().tolist()]
-            return np.asarray(answers[found]).reshape(x.shape)
-
-        return kernels.NumpyKernel(look_up_strings)
-
-    order = np.argsort(keys.array(), kind="stable")
-    ordered = keys.array()[order]
-
-    def look_up_numbers(x: Array) -> Array:
-        flat = x.ravel()
-        at = np.searchsorted(ordered, flat, "right") - 1
-        found = (ordered[at] == flat) | (np.isnan(ordered[at]) & np.isnan(flat))
-        return np.asarray(answers[np.where(found, order[at], absent)]).reshape(x.shape)
-
-    return kernels.NumpyKernel(look_up_numbers)
+@operator(domain=INTERNAL, facts=lambda node: Fact(INT32, node.inputs[0].shape))
+def find_category(x: Value, *, keys: Constant) -> Recipe:
+    """Each element's position among the keys, or their count. Of equal keys, the last counts."""
+    return kernels.Categories(keys)
 
 
 def _look_up(g: Builder, x: Value, keys: Array, values: Array, default: object) -> Value:
-    values = np.append(values, np.array([default], values.dtype))
-    return g.op("ortpy.MapKeys", x, keys=Constant.of(keys), values=Constant.of(values))
+    if len(keys) != len(values):
+        raise InvalidGraph(f"there are {len(keys)} keys, but {len(values)} values")
+    if x.dtype and (x.dtype == STRING) != keys.dtype.hasobject:
+        raise InvalidGraph("the keys and the input must both be strings, or both be numbers")
+    if not keys.dtype.hasobject:
+        keys = keys.astype(np.int64 if keys.dtype.kind in "iub" else np.float64)
+    positions = g.op("ortpy.FindCategory", x, keys=Constant.of(keys))
+    return g.Gather(np.append(values, np.array([default], values.dtype)), positions)
 
 
 def _one_of(strings: Strings, integers: Ints, floats: Floats, tensor: Constant | None) -> Array:
@@ -201,19 +180,7 @@ def _one_hot(node: Node) -> Fact:
 def one_hot_encoder(
     x: Value, *, cats_strings: Strings = (), cats_int64s: Ints = (), zeros: int = 1
 ) -> Recipe:
-    categories = class_labels(cats_int64s, cats_strings).tolist()
-    columns = {category: column for column, category in enumerate(categories)}
-
-    def encode(x: Array) -> Array:
-        items = (np.trunc(x) if x.dtype.kind == "f" else x).ravel().tolist()
-        found = np.array([columns.get(item, -1) for item in items], np.int64)
-        if not zeros and (found < 0).any():
-            raise InvalidArgument(f"{items[found.argmin()]!r} is not a known category")
-        y = np.zeros((x.size, len(categories)), np.float32)
-        y[np.arange(x.size), found] = found >= 0
-        return y.reshape(*x.shape, len(categories))
-
-    return kernels.NumpyKernel(encode)
+    return kernels.OneHotEncoder(class_labels(cats_int64s, cats_strings), bool(zeros))
 
 
 @operator(domain=ML, facts=lambda node: Fact(FLOAT32, container=True))

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from ortpy._kernels.dtypes import FLOAT32, INT64
+from ortpy._kernels.dtypes import FLOAT32, FLOAT64, INT64
 from ortpy.compiler.graph.ir import Dim, Value
-from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
-from ortpy.compiler.opdef.facts import like_input
-from ortpy.compiler.opdef.registry import INTERNAL, operator
 from ortpy.compiler.opdef.signature import Ints, Strings
 from ortpy.errors import InvalidGraph
 from ortpy.runtime.constant import Array
-from ortpy.runtime.plan import Recipe
 
 POST_TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 
@@ -49,7 +45,7 @@ def transformed(g: Builder, scores: Value, post_transform: str) -> Value:
             lowest = g.CastLike(np.float32(-np.inf), scores)
             return g.Softmax(g.Where(g.LessOrEqual(g.Abs(scores), 1e-7), lowest, scores), axis=1)
         case "PROBIT":
-            return g.op("ortpy.Probit", scores)
+            return _probit(g, scores)
     raise InvalidGraph(
         f"post_transform is {post_transform!r}, not one of {', '.join(POST_TRANSFORMS)}"
     )
@@ -77,15 +73,11 @@ def classified_by_one_score(
     return [label, transformed(g, g.Concat(first, score, axis=1), post_transform)]
 
 
-@operator(domain=INTERNAL, facts=like_input)
-def probit(x: Value) -> Recipe:
+def _probit(g: Builder, p: Value) -> Value:
     """By Winitzki's approximation of the inverse error function, as in ONNX's own evaluator."""
-
-    def compute(p: Array) -> Array:
-        shape, centred = 0.147, 2 * p.astype(np.float64) - 1
-        log = np.log1p(-centred * centred)
-        middle = 2 / (np.pi * shape) + log / 2
-        size = np.sqrt(2 * (np.sqrt(middle * middle - log / shape) - middle))
-        return np.asarray(np.copysign(size, centred), p.dtype)
-
-    return kernels.NumpyKernel(compute)
+    shape, centred = 0.147, g.Sub(g.Mul(g.Cast(p, to=FLOAT64), 2.0), 1.0)
+    log = g.Log(g.Mul(g.Add(centred, 1.0), g.Add(g.Neg(centred), 1.0)))
+    middle = g.Add(g.Mul(log, 0.5), 2 / (np.pi * shape))
+    root = g.Sqrt(g.Sub(g.Mul(middle, middle), g.Div(log, shape)))
+    size = g.Sqrt(g.Mul(g.Abs(g.Sub(root, middle)), 2.0))
+    return g.CastLike(g.Mul(g.Sign(centred), size), p)

@@ -2,47 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ortpy._kernels.dtypes import FLOAT32, FLOAT64
+from ortpy._kernels.dtypes import FLOAT32, FLOAT64, HALVES, STRING
 from ortpy.compiler.graph.ir import Fact, Node, Value
-from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.registry import INTERNAL, ML, composite, operator
 from ortpy.compiler.opdef.signature import Floats, Ints, Strings
 from ortpy.compiler.ops.classical import scores
+from ortpy.compiler.ops.classical.forest import LEAF, Forest, Votes, splits_of
+from ortpy.compiler.ops.classical.forest_tables import SUM, forest_kernel
 from ortpy.errors import InvalidGraph
 from ortpy.runtime.constant import Array, Constant
 from ortpy.runtime.plan import Recipe
 
-LEQ, LT, GTE, GT, EQ, NEQ, MEMBER, LEAF = range(8)
 MODES = {
     **{f"BRANCH_{name}": mode for mode, name in enumerate(("LEQ", "LT", "GTE", "GT", "EQ", "NEQ"))},
     "LEAF": LEAF,
 }
 AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
 MAX_TARGETS = 1 << 24
-
-
-class Tests(NamedTuple):
-    """Node i tests `feature <= threshold`, or `-feature <= threshold`, or `feature in sets[i]`."""
-
-    features: Array
-    negated: Array
-    thresholds: Array
-    sets: dict[int, Array]
-    children: Array  # [nodes, 2], passed and failed: a node's number, or ~ a leaf's
-
-
-class Leaves(NamedTuple):
-    """Leaf numbers[i] gives weights[i] to targets[i]."""
-
-    total: int
-    numbers: Array
-    targets: Array
-    weights: Array
 
 
 def _columns(attrs: dict[str, Any], *names: str) -> list[Array]:
@@ -67,40 +48,7 @@ def _columns(attrs: dict[str, Any], *names: str) -> list[Array]:
     return columns
 
 
-def _tests(
-    modes: Array,
-    features: Array,
-    splits: Array,
-    nan_passes: Array,
-    children: Array,
-    member_sets: list[Array],
-) -> Tests:
-    members = np.flatnonzero(modes == MEMBER).tolist()
-    if ((modes < LEQ) | (modes > MEMBER)).any() or len(members) > len(member_sets):
-        raise InvalidGraph("a tree node has an unknown mode, or lacks its membership values")
-    sets = dict(zip(members, member_sets, strict=False))
-    for node in np.flatnonzero((modes == EQ) | (modes == NEQ)).tolist():
-        sets[node] = splits[node : node + 1]
-    for node, values in sets.items():
-        values = values[~np.isnan(values)]
-        sets[node] = (
-            np.append(values, np.nan) if nan_passes[node] and modes[node] != NEQ else values
-        )
-
-    # NaN fails the kernel's test, so where it should pass, test the opposite and swap the children.
-    opposite = (modes < EQ) & (nan_passes != 0)
-    modes = np.where(opposite, GT - modes, modes)
-    negated = (modes == GTE) | (modes == GT)
-    limits = np.where(negated, -splits, splits)
-    with np.errstate(all="ignore"):
-        just_below = np.where(limits == -np.inf, np.nan, np.nextafter(limits, -np.inf))
-    limits = np.where((modes == LT) | (modes == GT), just_below, limits)
-    limits[opposite & np.isnan(splits)] = np.inf
-    children = np.where((opposite | (modes == NEQ))[:, None], children[:, ::-1], children)
-    return Tests(features, negated, limits, sets, children)
-
-
-def _tables_by_id(attrs: dict[str, Any], kind: str) -> tuple[Tests, Leaves, Array]:
+def _forest_by_id(attrs: dict[str, Any], kind: str) -> Forest:
     """Reads the older encoding: nodes and leaves in one list, each named by its tree and an id."""
     fields = ("treeids", "nodeids", "modes", "featureids", "values", "truenodeids", "falsenodeids")
     trees, ids, modes, features, splits, passed, failed, nan_passes = _columns(
@@ -124,9 +72,9 @@ def _tables_by_id(attrs: dict[str, Any], kind: str) -> tuple[Tests, Leaves, Arra
     inner = modes != LEAF
     numbers = np.where(inner, np.cumsum(inner) - 1, ~np.arange(len(modes)))
     children = np.stack([numbers[find(trees[inner], side[inner])] for side in (passed, failed)], 1)
-    return (
-        _tests(modes[inner], features[inner], splits[inner], nan_passes[inner], children, []),
-        Leaves(len(modes), find(leaf_trees, leaf_ids), targets, weights),
+    return Forest(
+        splits_of(modes[inner], features[inner], splits[inner], nan_passes[inner], children, []),
+        Votes(len(modes), find(leaf_trees, leaf_ids), targets, weights),
         numbers[np.unique(trees, return_index=True)[1]],
     )
 
@@ -139,15 +87,14 @@ def _base(given: Array, targets: int) -> Array:
     return given if len(given) else np.zeros(targets)
 
 
-def _forest(
-    g: Builder,
-    x: Value,
-    tables: tuple[Tests, Leaves, Array],
-    base: Array,
-    aggregate: int = AGGREGATES.index("SUM"),
-    dtype: int = FLOAT32,
+def _score(
+    g: Builder, x: Value, trees: Forest, base: Array, aggregate: int = SUM, dtype: int = FLOAT32
 ) -> Value:
-    kernel = kernels.Forest(*tables, base, aggregate, dtype)
+    if x.dtype == STRING:
+        raise InvalidGraph("the trees need numbers, but the input holds strings")
+    wide = FLOAT32 if x.dtype in (FLOAT32, *HALVES) else FLOAT64
+    kernel = forest_kernel(trees, base, aggregate, takes_doubles=wide == FLOAT64, dtype=dtype)
+    x = x if x.dtype == wide else g.Cast(x, to=wide)
     return g.op("ortpy.Forest", x, kernel=kernel, targets=len(base), dtype=dtype)
 
 
@@ -190,10 +137,10 @@ def tree_ensemble_regressor(
 ) -> Value:
     if aggregate_function not in AGGREGATES:
         raise InvalidGraph(f"{aggregate_function!r} is not an aggregate function")
-    targets = n_targets or max(target_ids, default=0) + 1
+    trees = _forest_by_id(node.attrs, "target")
+    targets = n_targets or int(trees.votes.targets.max(initial=0)) + 1
     base = _base(_columns(node.attrs, "base_values")[0], targets)
-    tables = _tables_by_id(node.attrs, "target")
-    raw = _forest(g, x, tables, base, AGGREGATES.index(aggregate_function))
+    raw = _score(g, x, trees, base, AGGREGATES.index(aggregate_function))
     return scores.regressed(g, raw, targets, post_transform)
 
 
@@ -227,19 +174,20 @@ def tree_ensemble_classifier(
 ) -> list[Value]:
     labels = scores.class_labels(classlabels_int64s, classlabels_strings)
     (base,) = _columns(node.attrs, "base_values")
-    tests, leaves, roots = _tables_by_id(node.attrs, "class")
-    if len(labels) != 2 or set(class_ids) not in ({0}, {1}):
+    trees = _forest_by_id(node.attrs, "class")
+    voted = trees.votes.targets
+    if len(labels) != 2 or not voted.size or not 0 <= voted.min() == voted.max() <= 1:
         if len(labels) == 2 and len(base) == 1:
             base = np.append(base, 0)
-        raw = _forest(g, x, (tests, leaves, roots), _base(base, len(labels)))
+        raw = _score(g, x, trees, _base(base, len(labels)))
         return scores.classified(g, raw, labels, post_transform)
 
     # Converters score only the second of two classes, whichever id they give it. Forests write
     # its probability, and boosted trees its margin.
-    leaves = leaves._replace(targets=np.zeros_like(leaves.targets))
-    base = base[class_ids[0] :][:1] if len(base) == 2 else base
-    raw = _forest(g, x, (tests, leaves, roots), _base(base, 1))
-    is_probability = post_transform in ("NONE", "PROBIT") and not (leaves.weights < 0).any()
+    votes = trees.votes._replace(targets=np.zeros_like(voted))
+    base = base[voted[0] :][:1] if len(base) == 2 else base
+    raw = _score(g, x, trees._replace(votes=votes), _base(base, 1))
+    is_probability = post_transform in ("NONE", "PROBIT") and not (votes.weights < 0).any()
     return scores.classified_by_one_score(
         g, raw, labels, post_transform, is_probability=is_probability
     )
@@ -283,11 +231,11 @@ def tree_ensemble(
         (members,) = _columns(node.attrs, "membership_values")
         sets = np.split(members, np.flatnonzero(np.isnan(members)))
     children = np.where(np.stack(edges[2:], 1), ~ids, ids)
-    tests = _tests(modes, features, splits, nan_passes, children, sets)
+    tests = splits_of(modes, features, splits, nan_passes, children, sets)
     targets, weights = _columns(node.attrs, "leaf_targetids", "leaf_weights")
-    leaves = Leaves(len(targets), np.arange(len(targets)), targets, weights)
-    base = _base(np.zeros(0), n_targets or max(leaf_targetids, default=0) + 1)
+    votes = Votes(len(targets), np.arange(len(targets)), targets, weights)
+    base = _base(np.zeros(0), n_targets or int(targets.max(initial=0)) + 1)
     dtype = FLOAT64 if x.dtype == FLOAT64 else FLOAT32
-    raw = _forest(g, x, (tests, leaves, roots), base, aggregate_function, dtype)
+    raw = _score(g, x, Forest(tests, votes, roots), base, aggregate_function, dtype)
     y = scores.regressed(g, raw, len(base), scores.POST_TRANSFORMS[post_transform])
     return y if x.dtype == dtype else g.CastLike(y, x)

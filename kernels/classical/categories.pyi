@@ -1,0 +1,11 @@
+from typing import Any
+
+from numpy.typing import NDArray
+
+from ortpy._kernels.runtime.core import Kernel
+
+class Categories(Kernel):
+    def __init__(self, keys: NDArray[Any], truncates: bool = False) -> None: ...
+
+class OneHotEncoder(Categories):
+    def __init__(self, keys: NDArray[Any], allows_unknown: bool) -> None: ...
