@@ -14,6 +14,7 @@ GROUPS = {
     "bfloat16": "bfloat16 (onnxruntime stays in float32)",
     "classical": "Classical machine learning",
     "batch": "Batch sizes",
+    "padded": "Padded batches",
     "changing-shapes": "A new shape on every call",
     "generation": "128 tokens after a 512-token prompt",
     "matmul": "MatMul",

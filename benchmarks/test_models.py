@@ -1,4 +1,4 @@
-"""Whole models: as they come, in batches, with changing shapes, and generating text."""
+"""Whole models: as they come, in batches, padded, with changing shapes, and generating text."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +9,7 @@ import pytest
 from ortpy._kernels.gemm import float_gemm as gemm
 from racing.answers import BFLOAT16_TOLERANCE, FLOAT_TOLERANCE, QUANTISED_TOLERANCES
 from racing.race import Case
-from racing.workloads import Calls, Detections, Generation, Workload
+from racing.workloads import Calls, Detections, Generation, PaddedStates, Workload
 from reference_models import FLOAT_MODELS, QUANTISED_MODELS, inputs, read_feed
 
 Racer = Callable[[Case], None]
@@ -54,13 +54,32 @@ def test_classical(race: Racer, folder: Path, name: str) -> None:
 )
 def test_bfloat16(race: Racer, folder: Path, name: str) -> None:
     """onnxruntime has no such mode, and stays in float32."""
-    race(case_of(f"bfloat16/{name}", folder)._replace(tolerance=BFLOAT16_TOLERANCE, bfloat16=True))
+    case = case_of(f"bfloat16/{name}", folder)
+    race(case._replace(tolerance=BFLOAT16_TOLERANCE, settings={"precision": "bfloat16"}))
 
 
 @pytest.mark.parametrize("size", [1, 8, 32])
 @pytest.mark.parametrize("name", ["resnet50", "minilm", "magika"])
 def test_batch(race: Racer, folder: Path, name: str, size: int) -> None:
     race(case_of(f"batch/{name}-x{size:02}", folder, one_call(folder, size)))
+
+
+SHORT_TEXTS = (9, 12, 25, 7, 25, 9, 43, 16)
+
+
+@pytest.mark.parametrize("name", ["minilm", "minilm-int8"])
+def test_padded_states(race: Racer, folder: Path, name: str) -> None:
+    """Short texts padded to 256 tokens, as Chroma sends them."""
+    workload = PaddedStates(inputs.sentences(SHORT_TEXTS, padded_to=256))
+    case = case_of(f"padded/{name}-states", folder, workload)
+    race(case._replace(settings={"skip_padding": True}))
+
+
+@pytest.mark.parametrize("name", ["distilbert"])
+def test_padded_classifier(race: Racer, folder: Path, name: str) -> None:
+    """Texts of mixed lengths, padded to the longest. It needs no option."""
+    feed = inputs.sentences((*SHORT_TEXTS[:-1], 132), token_types=False)
+    race(case_of(f"padded/{name}", folder, Calls(feed)))
 
 
 def sentences() -> Calls:

@@ -7,30 +7,38 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from racing.results import PEERS, Result
+from racing.results import Result
 
 MARGIN = 0.85  # a floor is this share of the ratio that was measured
 OTHER_CPU_FACTOR = 0.7
 PEAK_FLOORS = {"avx512": 0.9, "avx2": 0.88}
 HEADER = """\
-# The least ratio of a peer's cost to ortpy's, by case and thread count.
-# `make bench BENCH=--record-floors` rewrites this file; README.md says how other CPUs are treated.
+# The least ratio of a peer's cost to ortpy's, by machine, peer, case and thread count.
+# `make bench BENCH=--record-floors` rewrites the running machine's tables and keeps the others.
 """
 
 
 class Floors:
     def __init__(self, path: Path, machine: dict[str, Any]) -> None:
         self.path, self.machine = path, machine
-        self.table = tomllib.loads(path.read_text())
-        self.same_cpu = all(self.table[key] == machine[key] for key in ("cpu", "isa"))
+        self.tables = tomllib.loads(path.read_text(encoding="utf-8"))
+        self.name = f"{machine['cpu']}, {machine['isa']}"
+
+    @property
+    def same_cpu(self) -> bool:
+        return self.name in self.tables
 
     def floor(self, result: Result, peer: str) -> float:
-        recorded = self.table[peer].get(result.case, {}).get(str(result.threads), 0)
-        if self.same_cpu:
-            return recorded
-        if self.machine["isa_capped"] or self.machine["isa"] == "portable":
+        recorded = {
+            name: floors[str(result.threads)]
+            for name, peers in self.tables.items()
+            if str(result.threads) in (floors := peers.get(peer, {}).get(result.case, {}))
+        }
+        if self.name in recorded:
+            return recorded[self.name]
+        if not recorded or self.machine["isa_capped"] or self.machine["isa"] == "portable":
             return 0  # the peers have wider vectors than ortpy may use
-        return min(recorded, 1) * OTHER_CPU_FACTOR
+        return min(*recorded.values(), 1) * OTHER_CPU_FACTOR
 
     def breaches(self, result: Result) -> list[str]:
         breaches = [
@@ -44,16 +52,17 @@ class Floors:
         return breaches
 
     def record(self, results: Iterable[Result]) -> None:
-        """Cases that were not run keep their floors, unless those came from another CPU."""
-        tables = {peer: self.table[peer] if self.same_cpu else {} for peer in PEERS}
+        """Other machines keep their floors, and so do the cases that were not run."""
+        own = self.tables.setdefault(self.name, {})
         for result in results:
             for peer, ratio in result.ratios.items():
-                floors = tables[peer].setdefault(result.case, {})
+                floors = own.setdefault(peer, {}).setdefault(result.case, {})
                 floors[str(result.threads)] = math.floor(100 * MARGIN * ratio) / 100
-        lines = [f"{key} = {json.dumps(self.machine[key])}" for key in ("cpu", "isa")]
-        for peer, table in tables.items():
-            lines += ["", f"[{peer}]"]
-            for case, floors in sorted(table.items()):
-                pairs = ", ".join(f"{threads} = {floors[threads]}" for threads in sorted(floors))
-                lines.append(f'"{case}" = {{ {pairs} }}')
-        self.path.write_text(HEADER + "\n".join(lines) + "\n")
+        lines = []
+        for name, peers in sorted(self.tables.items()):
+            for peer, table in sorted(peers.items()):
+                lines += ["", f"[{json.dumps(name)}.{peer}]"]
+                for case, floors in sorted(table.items()):
+                    pairs = ", ".join(f"{count} = {floors[count]}" for count in sorted(floors))
+                    lines.append(f'"{case}" = {{ {pairs} }}')
+        self.path.write_text(HEADER + "\n".join(lines) + "\n", encoding="utf-8")

@@ -12,13 +12,13 @@ from typing import Any
 from racing.workloads import Run, Workload
 
 
-def open_session(runtime: str, model: Path, threads: int, bfloat16: bool) -> Run:
+def open_session(runtime: str, model: Path, threads: int, settings: dict[str, Any]) -> Run:
     module = importlib.import_module(runtime)
     options = module.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
-    if bfloat16 and runtime == "ortpy":
-        options.precision = "bfloat16"
+    for name, value in settings.items() if runtime == "ortpy" else ():
+        setattr(options, name, value)
     session = module.InferenceSession(str(model), options, providers=["CPUExecutionProvider"])
     return lambda feed: session.run(None, feed)
 
@@ -62,13 +62,13 @@ class Host:
     def __init__(self, runtime: str, threads: int) -> None:
         self.runtime, self.threads = runtime, threads
 
-    def load(self, model: Path, workload: Workload, bfloat16: bool) -> float:
+    def load(self, model: Path, workload: Workload, settings: dict[str, Any]) -> float:
         """Returns the seconds to the first answer; in a new process they include the import."""
         started = time.perf_counter()
         if self.runtime == "openvino":
-            self.run = open_openvino(model, self.threads, bfloat16)
+            self.run = open_openvino(model, self.threads, settings.get("precision") == "bfloat16")
         else:
-            self.run = open_session(self.runtime, model, self.threads, bfloat16)
+            self.run = open_session(self.runtime, model, self.threads, settings)
         self.workload = workload
         workload.warm_up(self.run)
         return time.perf_counter() - started

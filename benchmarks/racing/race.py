@@ -5,7 +5,7 @@ import pickle
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ class Case(NamedTuple):
     model: Path
     workload: Workload
     tolerance: float = FLOAT_TOLERANCE
-    bfloat16: bool = False
+    settings: Mapping[str, Any] = {}  # of ortpy's SessionOptions
     is_quantised: bool = False
 
 
@@ -86,7 +86,7 @@ class Race:
         if case.is_quantised:
             oracle = self.runners[REFERENCE]
             self.exact_answers = oracle.call("exact_answers", case.model, case.workload)
-        seconds = self.ask_all("load", case.model, case.workload, case.bfloat16)
+        seconds = self.ask_all("load", case.model, case.workload, dict(case.settings))
         self.check_answers(self.exact_answers[0])
         return {runtime: seconds[runtime] for runtime in self.runners}
 

@@ -29,8 +29,11 @@ class Calls:
         self.feeds = feeds
         self.answer: list[Any] = []
 
+    def judged(self, feed: Feed, outputs: list[Any]) -> list[Any]:
+        return outputs
+
     def warm_up(self, run: Run) -> None:
-        self.answer = [run(feed) for feed in self.feeds]
+        self.time_leg(run, 0, 0)
 
     def time_leg(self, run: Run, leg: int, seconds: float) -> float:
         """The median over as many repeats as fill that many seconds."""
@@ -41,23 +44,22 @@ class Calls:
             started = time.perf_counter()
             self.answer = [run(feed) for feed in self.feeds]
             times.append(time.perf_counter() - started)
+        self.answer = list(map(self.judged, self.feeds, self.answer))
         return statistics.median(times)
 
 
 class Detections(Calls):
     """YOLO's box coordinates would drown its class scores, so the two are judged apart."""
 
-    def warm_up(self, run: Run) -> None:
-        super().warm_up(run)
-        self._separate()
+    def judged(self, feed: Feed, outputs: list[Any]) -> list[Any]:
+        return np.split(outputs[0], [4], axis=1)
 
-    def time_leg(self, run: Run, leg: int, seconds: float) -> float:
-        elapsed = super().time_leg(run, leg, seconds)
-        self._separate()
-        return elapsed
 
-    def _separate(self) -> None:
-        self.answer = [np.split(output, [4], axis=1) for (output,) in self.answer]
+class PaddedStates(Calls):
+    """An encoder's states for a padded batch. The rows of padding are not judged."""
+
+    def judged(self, feed: Feed, outputs: list[Any]) -> list[Any]:
+        return [outputs[0][feed["attention_mask"] != 0]]
 
 
 class Generation:

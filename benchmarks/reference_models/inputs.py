@@ -46,10 +46,12 @@ def photograph(name: str) -> Feed:
     return {name: picture(1, 3, 224, 224, low=-2.1, high=2.2)}
 
 
-def sentences(lengths: Sequence[int] = (12, 27, 18, 9), *, token_types: bool = True) -> Feed:
+def sentences(
+    lengths: Sequence[int] = (12, 27, 18, 9), *, token_types: bool = True, padded_to: int = 0
+) -> Feed:
     """A padded batch of common words from BERT's vocabulary, each between [CLS] and [SEP]."""
     random = np.random.default_rng(lengths)
-    ids = np.zeros((len(lengths), max(lengths)), np.int64)
+    ids = np.zeros((len(lengths), max(padded_to, *lengths)), np.int64)
     for row, length in zip(ids, lengths, strict=True):
         row[:length] = [101, *random.integers(1996, 8000, length - 2), 102]
     feed = {"input_ids": ids, "attention_mask": (ids > 0).astype(np.int64)}
