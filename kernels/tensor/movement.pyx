@@ -1,6 +1,6 @@
 """Kernels whose output is one strided reading of their input."""
 
-from libc.stdint cimport INT32_MAX, INT64_MAX, int64_t
+from libc.stdint cimport INT32_MAX, int64_t
 
 from ortpy._kernels.runtime.core cimport (
     MAX_RANK, Call, Kernel, Tensor, checked_product, describe, expect_rank, expect_tensor,
@@ -76,7 +76,7 @@ cdef class Transpose(Rearrangement):
 cdef int64_t clamp_slice(int64_t size, int64_t *start, int64_t end, int64_t step) noexcept nogil:
     """Moves `start` onto the axis, and returns how many entries the slice has."""
     cdef int64_t first = start[0] + size if start[0] < 0 else start[0]
-    if end == INT32_MAX or end == INT64_MAX:  # exporters mean "all the rest", in either direction
+    if end == INT32_MAX:  # "all the rest", either way, to exporters whose indices have 32 bits
         end = size if step > 0 else -size - 1
     end += size if end < 0 else 0
     if step > 0:
