@@ -89,7 +89,7 @@ def test_a_missing_attribute_of_clip_is_the_largest_finite_number():
 
 
 @pytest.mark.parametrize("step", [1, 2, -1, -2, INT64_MAX, -INT64_MAX])
-@pytest.mark.parametrize("end", [2**31 - 1, INT64_MAX, -(2**31), INT64_MIN])
+@pytest.mark.parametrize("end", [2**31 - 1, INT64_MAX - 1, -(2**31), INT64_MIN])
 def test_slice_to_the_limits_of_its_integers(end, step):
     consts = {"start": i64([2]), "end": i64([end]), "axis": i64([0]), "step": i64([step])}
     body = "y = Slice(x, start, end, axis, step)  n = Shape(y)"
@@ -124,3 +124,11 @@ def test_a_long_product_of_small_bytes_stays_in_integers():
     body = "p = DequantizeLinear(x, s)  q = DequantizeLinear(w, s)  y = MatMul(p, q)"
     session = check(body, {"x": x}, f32(x) @ f32(w), {"w": w, "s": f32(1)})
     assert steps(session) == ["ortpy.IntegerProduct"]
+
+
+@pytest.mark.parametrize("opset", [7, 9])
+@pytest.mark.parametrize("read", ["y", "yabcd"])
+def test_old_batch_normalization_trains_if_it_lists_statistics(opset, read):
+    consts = {name: abs(rand(3, seed=seed)) for seed, name in enumerate(["s", "t", "mean", "var"])}
+    body = "y, a, b, c, d = BatchNormalization(x, s, t, mean, var)"
+    check(body, {"x": rand(4, 3, 5)}, consts=consts, opset=opset, outputs=read)

@@ -220,6 +220,14 @@ def _all_but_channels(g: Builder, x: Value) -> Value:
     return g.Concat([0], axes_from(g, x, 2), axis=0)
 
 
+def _batch_statistics(g: Builder, x: Value) -> tuple[Value, Value]:
+    """The mean and the variance of each channel."""
+    axes, wide = _all_but_channels(g, x), cast(g, x, FLOAT32 if x.dtype in HALVES else x.dtype)
+    mean = g.ReduceMean(wide, axes, keepdims=0)
+    centred = g.Sub(wide, _per_channel(g, mean, x))
+    return mean, g.ReduceMean(g.Mul(centred, centred), axes, keepdims=0)
+
+
 @composite(since=14)
 def batch_normalization(
     g: Builder,
@@ -239,10 +247,7 @@ def batch_normalization(
     scale, b, mean, variance = (cast(g, term, dtype) for term in (scale, b, input_mean, input_var))
     running = []
     if training_mode:
-        axes, wide = _all_but_channels(g, x), cast(g, x, dtype)
-        seen_mean = g.ReduceMean(wide, axes, keepdims=0)
-        centred = g.Sub(wide, _per_channel(g, seen_mean, x))
-        seen_variance = g.ReduceMean(g.Mul(centred, centred), axes, keepdims=0)
+        seen_mean, seen_variance = _batch_statistics(g, x)
         running = [
             cast(g, g.Add(g.Mul(old, momentum), g.Mul(seen, 1 - momentum)), input_mean.dtype)
             for old, seen in ((mean, seen_mean), (variance, seen_variance))
@@ -270,9 +275,9 @@ def batch_normalization_9(
     is_test: int = 0,
     node: Node,
 ) -> list[Value]:
-    """Asking for the running statistics is what selects training here."""
-    training = int(wants_any(node.outputs[1:]))
-    return g.several(
+    """Listing more than one output selects training, whether or not anything reads them."""
+    training = int(len(node.outputs) > 1 and not is_test)
+    results = g.several(
         "BatchNormalization",
         3,
         *(x, scale, b, mean, var),
@@ -280,6 +285,12 @@ def batch_normalization_9(
         momentum=momentum,
         training_mode=training,
     )
+    if training and wants_any(node.outputs[3:]):
+        seen_mean, variance = _batch_statistics(g, x)
+        # The specification's "saved variance" is this in onnxruntime.
+        inverse_deviation = g.Reciprocal(g.Sqrt(g.Add(variance, epsilon)))
+        results += [cast(g, saved, x.dtype) for saved in (seen_mean, inverse_deviation)]
+    return results
 
 
 @composite()
