@@ -4,6 +4,7 @@ from libc.stdint cimport INT64_MAX
 from libc.stdlib cimport free, malloc
 
 from ortpy._kernels.runtime.core cimport INT64, item_size
+from ortpy._kernels.tensor.reshape_rule cimport resolve_target
 
 cdef extern from * nogil:
     bint __builtin_mul_overflow(int64_t a, int64_t b, int64_t *result)
@@ -163,25 +164,15 @@ cdef bint deal_out(Layout *layout, Piece *line, int count) noexcept nogil:
     return i == count
 
 
-cdef bint reshape(Layout *layout, int rank, const int64_t *target,
-                  bint copies_zeros) noexcept nogil:
+cdef bint reshape(Layout *layout, int rank, int64_t *target, bint allowzero) noexcept nogil:
     cdef Piece line[MAX_PIECES]
-    cdef int count = line_up(layout, 0, layout.rank, line), axis, free_axis = -1
-    cdef int64_t total = element_total(layout), given
-    for axis in range(rank):
-        if target[axis] > 0:
-            layout.shape[axis] = target[axis]
-        elif target[axis] == -1 and free_axis < 0:
-            layout.shape[axis], free_axis = 1, axis
-        elif target[axis] < 0 or axis >= layout.rank or not copies_zeros:
-            return False
-    layout.rank = rank
-    given = element_total(layout)
-    if given <= 0:
+    cdef int axis, count = line_up(layout, 0, layout.rank, line)
+    if resolve_target(layout.shape, layout.rank, target, rank, allowzero) != NULL:
         return False
-    if free_axis >= 0:
-        layout.shape[free_axis] = total // given
-    return element_total(layout) == total and deal_out(layout, line, count)
+    layout.rank = rank
+    for axis in range(rank):
+        layout.shape[axis] = target[axis]
+    return deal_out(layout, line, count)
 
 
 # Axis i of the result is `sources[i]`, or a new one for -1.
@@ -243,7 +234,7 @@ cdef bint take_step(Layout *layout, int op, int count, int64_t *arguments) noexc
     cdef int64_t sources[MAX_RANK]
     cdef int rank = layout.rank + (count if op == UNSQUEEZE else 0), named = 0, kept = 0, i
     if op == RESHAPE or op == EXACT_RESHAPE:
-        return reshape(layout, count, arguments, op == RESHAPE)
+        return reshape(layout, count, arguments, op == EXACT_RESHAPE)
     if op == EXPAND:
         return expand(layout, count, arguments)
     if op == SLICE:

@@ -1,9 +1,10 @@
 """Kernels that read only their input's shape, or whose output shares its buffer."""
 
 from ortpy._kernels.runtime.core cimport (
-    INT64, MAX_RANK, Call, Kernel, checked_axis, describe, element_count, expect_tensor,
-    optional_input, read_integers, retain, set_shape, share, span,
+    INT64, MAX_RANK, Call, Kernel, checked_axis, describe, expect_tensor, optional_input,
+    read_integers, retain, set_shape, share, span,
 )
+from ortpy._kernels.tensor.reshape_rule cimport resolve_target
 
 from ortpy._kernels import errors
 
@@ -45,7 +46,6 @@ cdef int refuse_reshape(const Call *call, const char *reason) except -1 with gil
 
 
 cdef class Reshape(Kernel):
-    """Copied dimensions play no part in working out a -1, so it is defined even if one is 0."""
     cdef bint allowzero
 
     def __init__(self, bint allowzero):
@@ -54,32 +54,11 @@ cdef class Reshape(Kernel):
     cdef int prepare(self, Call *call) except -1 nogil:
         cdef const Tensor *x = call.inputs[0]
         cdef int64_t shape[MAX_RANK]
-        cdef int64_t stated[MAX_RANK]
-        cdef int64_t divisor, remaining = 1, copied = 0
-        cdef int axis, free = -1, rank = read_integers(call.inputs[1], shape, MAX_RANK, "shape")
+        cdef int rank = read_integers(call.inputs[1], shape, MAX_RANK, "shape")
         expect_tensor(x, "data")
-        for axis in range(rank):
-            stated[axis] = 1
-            if shape[axis] == 0 and not self.allowzero:
-                if axis >= x.rank:
-                    refuse_reshape(call, "a 0 copies a dimension that does not exist")
-                shape[axis] = x.shape[axis]
-                copied |= 1 << axis
-            elif shape[axis] >= 0:
-                stated[axis] = shape[axis]
-            elif shape[axis] == -1 and free < 0:
-                free = axis
-            else:
-                refuse_reshape(call, "only one dimension may be negative, and it must be -1")
-        if free >= 0:
-            divisor = element_count(stated, rank)
-            if divisor == 0:
-                refuse_reshape(call, "beside a 0, the -1 could be anything")
-            for axis in range(x.rank):
-                remaining *= 1 if copied >> axis & 1 else x.shape[axis]
-            shape[free] = remaining // divisor if remaining % divisor == 0 else 0
-        if element_count(shape, rank) != x.size:
-            refuse_reshape(call, "the numbers of elements differ")
+        cdef const char *fault = resolve_target(x.shape, x.rank, shape, rank, self.allowzero)
+        if fault != NULL:
+            refuse_reshape(call, fault)
         return view_as(call, rank, shape)
 
 

@@ -66,31 +66,43 @@ def dropout(
     return g.several("ortpy.RandomDropout", 2, data, ratio or 0.5, training_mode, seed=seed)
 
 
+def reshaped_dims(source: Shape | None, target: Dims, allowzero: int) -> Dims:
+    """What a Reshape's target means, as kernels/tensor/reshape_rule.pxd says of numbers.
+
+    A 0 keeps the source's dimension, unless `allowzero`. A -1 takes whatever is left, and so does
+    the one size that is not known.
+    """
+    dims = [None if dim == -1 else dim for dim in target]
+    for axis, dim in enumerate(target):
+        if dim == 0 and not allowzero:
+            dims[axis] = source[axis] if source is not None and axis < len(source) else None
+    if source is not None and dims.count(None) == 1:
+        dims[dims.index(None)] = quotient(source, [dim for dim in dims if dim is not None])
+    return dims
+
+
 @shape_rule
 def _reshaped(node: Node) -> Dims | None:
     source, target = node.inputs[0].shape, items_of(node.inputs[1])
     if target is None:
         return None
     if not node.attrs["allowzero"]:
-        target = [_unless_copied(source, axis, dim) for axis, dim in enumerate(target)]
-    target = [None if dim == -1 else dim for dim in target]
-    if source is not None and target.count(None) == 1:
-        target[target.index(None)] = quotient(source, [dim for dim in target if dim is not None])
-    return target
+        target = [_trusted(source, axis, dim) for axis, dim in enumerate(target)]
+    return reshaped_dims(source, target, node.attrs["allowzero"])
 
 
-def _unless_copied(source: Shape | None, axis: int, dim: Dim | None) -> Dim | None:
-    """A 0 in the target stands for the input's dimension, and a symbol may turn out to be 0.
+def _trusted(source: Shape | None, axis: int, dim: Dim | None) -> Dim | None:
+    """A computed size in a target may turn out to be 0, which means "keep this dimension".
 
-    A symbol is therefore taken at its word only if the input is empty whenever it is 0.
+    So its symbol is believed only if it cannot matter: the input is empty whenever it is 0.
     """
-    if dim is None or (isinstance(dim, int) and dim != 0):
+    if dim is None or isinstance(dim, int):
         return dim
     if source is None:
         return None
     if axis >= len(source):
         return dim
-    if dim == 0 or same_size(dim, source[axis]):
+    if same_size(dim, source[axis]):
         return source[axis]
     return dim if set(factorise([dim])[1]) <= set(factorise(source)[1]) else None
 

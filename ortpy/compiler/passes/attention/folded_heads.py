@@ -14,9 +14,10 @@ from typing import Any
 
 from ortpy.compiler.graph.ir import Dim, Node, Shape, Value
 from ortpy.compiler.opdef.builder import Builder
-from ortpy.compiler.opdef.sizes import Product, quotient, same_shape, same_size
+from ortpy.compiler.opdef.sizes import Product, same_shape, same_size
 from ortpy.compiler.ops.attention.standard import length_of
 from ortpy.compiler.ops.tensor.movement import permutation
+from ortpy.compiler.ops.tensor.views import reshaped_dims
 
 MAX_TENSORS_SEARCHED = 24
 
@@ -27,12 +28,7 @@ def _reshaped(reshape: Node, before: Shape | None) -> Shape | None:
         return None
     if reshape.attrs["allowzero"] and 0 in items:
         return None
-    dims: list[Any] = [
-        before[axis] if item == 0 and axis < len(before) else item
-        for axis, item in enumerate(items)
-    ]
-    if -1 in dims:
-        dims[dims.index(-1)] = quotient(before, [dim for dim in dims if dim != -1])
+    dims = reshaped_dims(before, list(items), reshape.attrs["allowzero"])
     return tuple(fact if dim is None else dim for dim, fact in zip(dims, known, strict=True))
 
 

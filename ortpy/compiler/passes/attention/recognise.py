@@ -16,7 +16,7 @@ from ortpy.compiler.graph.pattern import scalar_operand
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.ops.attention.standard import ATTENTION, CACHE_TYPES, ROTARY, Mask
 from ortpy.compiler.passes.attention import rotary
-from ortpy.compiler.passes.attention.absorb_views import absorb_views, scaled
+from ortpy.compiler.passes.attention.absorb_views import MAX_SCALE, absorb_views, scaled
 from ortpy.compiler.passes.attention.folded_heads import fold_masks
 from ortpy.compiler.passes.attention.projections import merge_projections
 from ortpy.compiler.passes.rewrite import Results, Rules, rewrite
@@ -95,6 +95,8 @@ def _trace_scores(value: Value, depth: int = 0) -> Scores | None:
         tanh = source.made_by("Tanh") if source.sole_use else None
         found = _trace_scores(tanh.inputs[0] if tanh else source, depth + 1)
         if found is None or found.masks or found.softcap:
+            return None
+        if not 1 / MAX_SCALE < found.scale * factor < MAX_SCALE:
             return None
         return found._replace(scale=found.scale * factor, softcap=factor if tanh else 0.0)
     for source, mask in _maskings(node):
