@@ -230,10 +230,10 @@ cdef class Sampling:
     cdef void tabulate(self, ResizedAxis *axis, int weight_type) noexcept nogil:
         cdef double x, last = axis.input - 1
         cdef int64_t o
-        cdef bint breaks_ties = self.mode == NEAREST and self.rounding in (PREFER_FLOOR, PREFER_CEIL)
+        cdef bint has_ties = self.mode == NEAREST and self.rounding in (PREFER_FLOOR, PREFER_CEIL)
         axis.inside_begin, axis.inside_end = axis.output, 0
         for o in range(axis.output):
-            if breaks_ties and self.coordinates != CROP:
+            if has_ties and self.coordinates != CROP:
                 x = exact_coordinate(self.coordinates, axis, o)
             else:
                 x = coordinate(self.coordinates, axis, o)

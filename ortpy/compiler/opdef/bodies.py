@@ -30,7 +30,7 @@ def check_body(node: Node, body: Graph, inputs: int, least_outputs: int) -> None
 
 
 def common_shape(a: Sequence[Dim | None] | None, b: Sequence[Dim | None] | None) -> Guess:
-    """What holds of a value that has one shape or the other."""
+    """The sizes on which two shapes agree, with None for the others."""
     if a is None or b is None or len(a) != len(b):
         return None
     return [x if x == y else None for x, y in zip(a, b, strict=True)]
@@ -39,7 +39,11 @@ def common_shape(a: Sequence[Dim | None] | None, b: Sequence[Dim | None] | None)
 def learn_carried(
     body: Graph, starts: Sequence[Value], inputs: Sequence[Value], outputs: Sequence[Value]
 ) -> None:
-    """Gives loop-carried inputs as much of their first shapes as the body provably keeps."""
+    """Infers the shapes of a loop's carried inputs.
+
+    It guesses that they keep the shapes that they start with, infers the body under that guess, and
+    forgets each size that the body changes, until a guess holds.
+    """
     for value, start in zip(inputs, starts, strict=False):
         learn(value, Fact(start.dtype, None, start.container))
     guesses = [common_shape(start.shape, start.shape) for start in starts]

@@ -22,14 +22,22 @@ class NeedsRank(InvalidGraph):
 
 
 def rank_of(value: Value, ranks: Sequence[int] = range(1, 6)) -> int:
-    """For a composite. If the rank is unknown, that is expanded anew for each of `ranks`."""
+    """The rank, for a composite that needs it.
+
+    If it is unknown, this raises NeedsRank. The composite is then expanded once for each of
+    `ranks`, and an If chooses among them at run time.
+    """
     if value.rank is None:
         raise NeedsRank(value, ranks)
     return value.rank
 
 
 class Rounded(Constant):
-    """A number in a half type, which is `exact` again once its reader has been widened."""
+    """A Python number that a composite combines with a float16 or bfloat16 tensor.
+
+    It has that type, so that types agree. Once the node computes in float32 it gets `exact`
+    instead: an epsilon of 1e-12 would be 0 in float16.
+    """
 
     __slots__ = ("exact",)
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from ortpy._kernels.dtypes import UNKNOWN
 from ortpy.compiler.graph.ir import Dim, Fact, Node
 
-# One Fact stands for every output.
+# A rule that returns a single Fact says it of every output.
 FactsRule = Callable[[Node], Fact | list[Fact]]
 PartialShape = Sequence[Dim | None]
 

@@ -40,7 +40,7 @@ def infer(node: Node) -> None:
 
 
 def learn(value: Value, fact: Fact) -> None:
-    """Facts only grow: a dimension keeps its symbol until a rule knows better."""
+    """Adds to what is known of the value. A size that `fact` leaves unknown stays as it was."""
     value.dtype = fact.dtype or value.dtype
     value.container = fact.container or value.container
     shape, old = fact.shape, value.shape

@@ -86,7 +86,11 @@ def _is_size(item: Item) -> bool:
 
 
 def _settled(node: Node, items: Dims) -> Items:
-    """Forgets numbers that wrap around, and gives each new size a symbol that stays the same."""
+    """Makes computed items fit to store.
+
+    A number that overflows the output's type becomes unknown. _SOME_SIZE becomes a symbol of its
+    own, and the same one if the node is inferred again.
+    """
     bound, known = _BOUNDS[node.output.dtype], node.output.items or [None] * len(items)
     for index, item in enumerate(items):
         if item is _SOME_SIZE:

@@ -25,7 +25,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Lowered(NamedTuple):
-    """A kernel that reads other inputs than its node's: fewer, if it holds the weights packed."""
+    """A kernel with its own list of inputs, as when it holds the node's weights packed."""
 
     kernel: Recipe
     inputs: Sequence[Value | None]
@@ -70,7 +70,10 @@ class Operator:
 
 
 def _defining_module() -> str:
-    """The module that is being imported. A function's own may be another, if a helper made it."""
+    """The module whose import registers the operator.
+
+    The function's `__module__` will not do, since a helper in another module may have made it.
+    """
     frame: Any = sys._getframe()
     while frame.f_code.co_name != "<module>" and frame.f_back:
         frame = frame.f_back

@@ -1,4 +1,4 @@
-"""The little arithmetic that facts rules can do on dimensions."""
+"""Arithmetic on dimensions, which may be numbers, symbols or unknown, for inferring shapes."""
 
 from __future__ import annotations
 

@@ -104,13 +104,15 @@ def can_pack(weights: Value, zeros: Value | None, column_axis: int) -> bool:
     return fits and zeros.constant is not None and zeros.dtype == weights.dtype
 
 
-def sums_fit_int32(weights: Constant, zeros: Value | None, column_axis: int) -> bool:
-    """Whatever the input is, for weights that can be packed."""
+def sums_fit_int32(packable: Value, zeros: Value | None, column_axis: int) -> bool:
+    """Whether a product with these weights is safe from wrapping, whatever its input."""
+    weights, given = packable.constant, _per_column(zeros)
+    assert weights is not None
     columns = weights.shape[column_axis]
     if weights.size // columns <= MAX_INT32_DEPTH:
         return True
     rows = np.moveaxis(weights.array(), column_axis, 0).reshape(columns, -1)
-    offsets = np.broadcast_to(0 if zeros is None else _per_column(zeros), columns)
+    offsets = np.broadcast_to(np.int64(0) if given is None else given, columns)
     sums = (np.abs(row.astype(np.int64) - z).sum() for row, z in zip(rows, offsets, strict=True))
     return bool(255 * max(sums) < 2**31)
 

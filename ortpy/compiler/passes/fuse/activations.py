@@ -40,7 +40,7 @@ class Activation(NamedTuple):
 def gated_product(g: Builder, node: Node) -> Results:
     reader = node.output.sole_use
     if node.output.dtype != FLOAT32 or (reader is not None and _scaling(reader)):
-        return None  # the reader's number may belong to the activation
+        return None  # wait for the reader: its factor may be the activation's, as GELU's 0.5 is
     factors: list[Value] = []
     scale = _collect_factors(node, factors, MAX_DEPTH)
     for gate in factors if len(factors) > 1 else ():
@@ -57,7 +57,7 @@ def gated_product(g: Builder, node: Node) -> Results:
 
 
 def _with_number(node: Node) -> tuple[Value, float] | None:
-    """The operands of a binary node, if one is a finite number. A dividend does not count."""
+    """(x, number), if the node combines x with a finite number. A Div must be x / number."""
     a, b = node.inputs
     for value, other in ((a, b),) if node.op == "Div" else ((a, b), (b, a)):
         number = scalar_operand(node, other) if other.constant else None
@@ -73,7 +73,7 @@ def _scaling(node: Node) -> tuple[Value, float] | None:
 
 
 def _collect_factors(node: Node, factors: list[Value], depth: int) -> float:
-    """Appends the factors of the node's output that are not numbers, and multiplies the others."""
+    """Takes a product apart: appends its tensors to `factors`, and returns its numbers' product."""
     if scaling := _scaling(node):
         parts, scale = [scaling[0]], scaling[1]
     elif node.op == "Mul":
@@ -153,7 +153,7 @@ def _argument(core: Node, x: Value, *powers: int) -> list[float] | None:
     return [polynomial[power] for power in powers]
 
 
-# Each takes a gate of the form `offset + slope * core`.
+# Each of these is asked about the gate `offset + slope * core`, where `core` is its function of x.
 
 
 def _sigmoid(core: Node, x: Value, offset: float, slope: float) -> Activation | None:

@@ -12,7 +12,7 @@ from ortpy.compiler.ops.tensor.elementwise import LOGIC
 
 
 class Group:
-    """Nodes of which only the last has readers outside. It grows towards the graph's inputs."""
+    """Nodes that will be one step. Only the last is read from outside; earlier ones are added."""
 
     def __init__(self, last: Node) -> None:
         self.last = last
@@ -81,12 +81,15 @@ def _is_smaller(value: Value, output: Value) -> bool:
 
 
 def _would_repeat(node: Node, group: Group) -> bool:
-    """In a larger chain, a small value is computed many times over. Widening costs too little."""
+    """Whether the node's result is broadcast, so that the chain would compute it many times over.
+
+    A cast from 16 bits is cheap enough to repeat.
+    """
     return node.inputs[0].dtype not in HALVES and _is_smaller(node.output, group.last.output)
 
 
 def _partition(lines: dict[Node, Line], owners: dict[Node, Node]) -> list[Group]:
-    """Nodes with different owners stay apart."""
+    """Groups nodes with their readers. Nodes of different `owners` (see `_split`) do not mix."""
     groups, group_of = [], dict[Node, Group]()
     for node, line in reversed(lines.items()):
         readers = {group_of.get(use) for use in node.output.uses}
@@ -102,7 +105,10 @@ def _partition(lines: dict[Node, Line], owners: dict[Node, Node]) -> list[Group]
 
 
 def _split(group: Group, lines: dict[Node, Line], positions: dict[Node, int]) -> list[Group]:
-    """Shares a group among its producers: each node goes to the latest one that it depends on."""
+    """Splits a group that reads several products, so that each can run a part as its epilogue.
+
+    A node's owner is the latest of those products that it depends on.
+    """
     owners = {producer: producer for producer in _possible_producers(group)}
     if len(owners) < 2:
         return [group]

@@ -113,7 +113,7 @@ def fold_shift(g: Builder, node: Node) -> Results:
 @rules.on("Mul", "Div")
 def fold_scale(g: Builder, node: Node) -> Results:
     found = _layer_and_terms(node, 0) or (_layer_and_terms(node, 1) if node.op == "Mul" else None)
-    # A product's scale is left to its epilogue: scaled weights could no longer be stored narrow.
+    # A MatMul's scale is left to its epilogue: once scaled, its weights would not fit 16 bits.
     if found is None or found[0].op not in CONVOLUTIONS:
         return None
     layer, terms, bias = found

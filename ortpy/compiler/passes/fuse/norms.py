@@ -32,7 +32,7 @@ rules = Rules()
 layout_rules = Rules()
 
 
-# Statistics: values with one element for each line that is normalised.
+# Statistics: means, variances and the like, with one element for each row that is normalised.
 
 
 class Reduction(Call):
@@ -48,9 +48,10 @@ class Reduction(Call):
 
 
 class Statistic(Pattern):
-    """Sees through the reshapes by which TensorFlow restores reduced axes, and notes the shapes.
+    """Matches `pattern` behind any reshapes, by which TensorFlow restores the reduced axes.
 
-    A statistic that is `spread` meets the full tensor, so its axes must line up with that.
+    It notes the values on the way, for `_common_axes` to check. One that is `spread` is broadcast
+    against the full tensor, so it must have its 1s on exactly the reduced axes.
     """
 
     def __init__(self, pattern: Pattern, *, spread: bool = False) -> None:
@@ -103,7 +104,11 @@ Writer = Callable[[Builder, Bindings, list[int]], Results]
 
 
 def _recognises(pattern: Pattern) -> Callable[[Writer], Writer]:
-    """Inner values may have other readers: the fused step costs no more than the last plain one."""
+    """Registers a rule for a pattern with reductions.
+
+    It applies even if something else reads the mean or the variance, which are then computed twice:
+    the fused kernel is as fast as the one elementwise step that it replaces.
+    """
 
     def register(write: Writer) -> Writer:
         @rules.on(*pattern.roots())
@@ -165,7 +170,7 @@ _variance = (
     | _by_moments
 )
 _standardised, _inverse = _over_deviation(_centred, _variance)
-# Keras normalises as it does batches.
+# Keras writes layer normalisation as it does batch normalisation: x * factor + shift.
 _by_factor_and_shift = x * (_inverse * gain) + (bias - _spread_mean * (_inverse * gain))
 
 

@@ -32,7 +32,7 @@ SELECTIONS = (
     *("DepthToSpace", "SpaceToDepth", "ortpy.DepthToSpace", "ortpy.SpaceToDepth"),
     *("ortpy.MaxPool", "Resize", "Pad"),
 )
-# The width of a type's quantised values, and what makes them unsigned.
+# For each type: its bits, and the offset that makes its values unsigned.
 BLOCK_TYPES = {UINT4: (4, 0), INT4: (4, 8), UINT8: (8, 0), INT8: (8, 128)}
 
 rules = Rules()
@@ -41,7 +41,10 @@ rules.on("QuantizeLinear")(fold)
 
 @rules.on("QuantizeLinear")
 def use_native_sign(g: Builder, node: Node) -> Results:
-    """Quantised values that are only ever dequantised may as well have the kernels' own type."""
+    """Switches between int8 and uint8, to the one that this CPU's products take as it is.
+
+    Nobody can tell, if the result is only ever dequantised.
+    """
     if not (params := params_of(node)) or params.dtype == INPUT_TYPE:
         return None
     readers = {use: use.op == "DequantizeLinear" and params_of(use) for use in node.output.uses}
@@ -165,7 +168,7 @@ def multiply_quantised(g: Builder, node: Node) -> Results:
         return None
     if bias and bias.shape != (columns,):
         return None
-    if not sums_fit_int32(weights.constant, zeros, column_axis):
+    if not sums_fit_int32(weights, zeros, column_axis):
         return None
     attrs = {}
     if is_conv:

@@ -13,12 +13,9 @@ SIGNS = fold.QUANTISERS | {"DynamicQuantizeLinear", "ortpy.IntegerProduct", "ort
 def fuse_quantised(graph: Graph) -> None:
     if not any(node.op in SIGNS for node in graph.walk()):
         return
-    from ortpy.compiler.passes.quantised import (
-        dequantise,
-        integer_products,
-        requantise,  # float models need none
-    )
+    # Imported here, so that float models do not wait for them.
+    from ortpy.compiler.passes.quantised import dequantise, integer_products, requantise
 
-    # Dequantised constants are folded only once the products have taken their weights.
+    # The first walk must not fold DequantizeLinear: products are to get their weights in 8 bits.
     rewrite(graph, Rules(dequantise.rules, simplify_shapes.rules))
     rewrite(graph, Rules(fold.quantiser_rules, integer_products.rules, requantise.rules))

@@ -58,7 +58,8 @@ def convert_sums(g: Builder, node: Node) -> Results:
         return None
     if any(x.dtype not in BYTES for x in general.inputs[:2]):
         return None
-    # Only the rounded sums are wanted, so two activations can go through the float kernel.
+    # Neither operand is constant, which would mean numpy. The sums are only wanted as floats, so
+    # the float kernel can make them.
     a, b = (
         g.DequantizeLinear(general.inputs[i], np.float32(1), general.input(i + 2)) for i in (0, 1)
     )

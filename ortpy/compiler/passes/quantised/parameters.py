@@ -11,7 +11,7 @@ from ortpy.compiler.graph.ir import Node, Value
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.ops.quantised.quantise import BYTES, QuantParams
 
-# Within these, ratios of scales neither overflow nor vanish.
+# The kernels divide one scale by another. Within these bounds, the ratio fits float32.
 LEAST_SCALE, GREATEST_SCALE = 1e-15, 1e15
 
 

@@ -62,7 +62,7 @@ def _limits(clip: Node) -> list[Any]:
 
 
 def _hoisted(g: Builder, x: Value, params: QuantParams) -> Value | None:
-    """Quantises before an operator that only moves or picks values, if more is then merged."""
+    """Moves the quantiser up past a Concat, a reshape or a MaxPool, if it can merge up there."""
     node = x.producer
     if node is None or not x.sole_use or len(node.outputs) > 1:
         return None
@@ -101,7 +101,7 @@ def _added(g: Builder, add: Node, params: QuantParams) -> Results:
 
 
 def _open_product(term: Value) -> Node | None:
-    """The product that a sum's term is dequantised from, if it can take the other term too."""
+    """The integer product behind one term of an Add, if it can take the other as its residual."""
     if not term.sole_use or not (source := dequantised(term)):
         return None
     product = private_product(source[0], source[1].dtype)

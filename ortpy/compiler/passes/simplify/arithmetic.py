@@ -38,7 +38,7 @@ def needless_cast(g: Builder, node: Node) -> Results:
     if (inner := x.made_by("Cast")) is None:
         return None
     source = inner.inputs[0]
-    # Out of range, an integer wraps where a float does not.
+    # int32 -> double -> int8 is not int32 -> int8: only a cast from an integer wraps around.
     same_way = to in FLOATS or to == source.dtype or (x.dtype in FLOATS) == (source.dtype in FLOATS)
     if x.dtype in SUPERTYPES.get(source.dtype, ()) and to in NUMBERS | {BOOL} and same_way:
         return g.copy(node, source)
@@ -74,6 +74,7 @@ def neutral_operand(g: Builder, node: Node) -> Results:
 
 @rules.on("Add", "Mul")
 def consecutive_numbers(g: Builder, node: Node) -> Results:
+    """(x * a) * b becomes x * (a * b), and likewise for Add, where that rounds the same."""
     for value, last in _orders(node):
         inner = value.made_by(node.op)
         if inner is None or not value.sole_use or (b := scalar_operand(node, last)) is None:
@@ -99,7 +100,7 @@ def known_condition(g: Builder, node: Node) -> Results:
 
 @rules.on(*NEUTRAL, *COMPARISONS, "Equal", "Max", "Min", "Where", "Xor")
 def expand_before_broadcast(g: Builder, node: Node) -> Results:
-    """An Expand is needless if another operand has each dimension that it stretches."""
+    """Drops an Expand before an operator whose own broadcasting gives the same shape."""
     for index, value in enumerate(node.inputs):
         if (expand := value.made_by("Expand")) is None or value.shape is None:
             continue

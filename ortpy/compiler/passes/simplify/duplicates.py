@@ -36,7 +36,7 @@ def _key(item: object) -> Hashable:
     if isinstance(item, Constant) and item.size <= COMPARED_ELEMENTS and item.dtype != STRING:
         return (item.dtype, item.shape, item.array().tobytes())
     if isinstance(item, float):
-        return item.hex()  # 0.0 equals -0.0, and 1.0 equals 1
+        return item.hex()  # as text, because == would confuse 0.0 with -0.0, and 1.0 with 1
     if isinstance(item, tuple):
         return tuple(map(_key, item))
     return item if isinstance(item, Hashable) else id(item)

@@ -23,9 +23,12 @@ from ortpy.runtime.labels import explain
 
 # A folded result may be this much larger than its inputs; a larger one is computed on each call.
 MAX_GROWTH_ELEMENTS = 1 << 20
-MAX_JOINED_ELEMENTS = 1 << 26  # or each of a few nodes could double a constant
+# Inputs count together, as for a Concat, only up to here. Without a limit, a few nodes that each
+# double a constant could fill the memory.
+MAX_JOINED_ELEMENTS = 1 << 26
 
-# The quantisation pass needs to see these; what it leaves is folded afterwards.
+# Folding these would turn quantised weights into floats before the quantisation pass sees them.
+# What that pass leaves is folded afterwards, by `quantiser_rules`.
 QUANTISERS = frozenset({"DequantizeLinear", "QuantizeLinear"})
 
 rules = Rules()
@@ -50,7 +53,7 @@ def fold(g: Builder, node: Node) -> Results:
     if node.graphs or operator.random or any(value.container for value in node.outputs):
         return None
     if not operator.keeps_halves and any(v and v.dtype in HALVES for v in node.inputs):
-        return None  # until they have been widened
+        return None  # its kernel takes float32: it is folded after `widen_halves`
 
     constants = [value and value.constant for value in node.inputs]
     largest = max((constant.size for constant in constants if constant), default=0)
@@ -64,7 +67,7 @@ def fold(g: Builder, node: Node) -> Results:
         is_large = min(largest, math.prod(shape)) > KEPT_ELEMENTS
     try:
         if is_large and output.dtype and len(node.outputs) == 1:
-            # Computed when it is packed, so that weights do not pile up.
+            # Put off until it is packed, so that large weights are not all in memory at once.
             compute = partial(_compute, node, constants)
             if g.in_body and not _cannot_fail(node):
                 compute()  # a failure while packing would refuse the whole model
@@ -93,7 +96,7 @@ def _compute(node: Node, constants: list[Any]) -> Any:
 
 
 def _evaluate(node: Node, constants: list[Any], memory_limit: int = sys.maxsize) -> list[Any]:
-    # Fresh constants, so that what lowering derives is not kept with the originals.
+    # Lowering caches what it derives on a Constant. Copies let that be freed straight away.
     inputs = [c and Value.of(Constant(c.dtype, c.shape, c.array)) for c in constants]
     outputs = [Value(value.name, value.dtype, value.shape) for value in node.outputs]
     alone = Node(node.op, inputs, outputs, node.attrs, node.origins, node.version)

@@ -44,7 +44,10 @@ def one_hot(
 
 
 def _rows(g: Builder, table: Value, count: int, indices: Value) -> Value | None:
-    """An index outside the table picks a row of zeros, which is both entry -1 and entry `count`."""
+    """An index outside the table must give zeros, as a one-hot row of all zeros does.
+
+    So a row of zeros is appended, and indices are clipped to -1 or `count`, which both name it.
+    """
     if table.dtype != FLOAT32 or table.rank != 2 or table.constant is None:
         return None
     rows = table.constant.array()

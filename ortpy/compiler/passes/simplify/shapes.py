@@ -26,7 +26,7 @@ from ortpy.compiler.passes.simplify import one_hot_products
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
-MAX_FLATTENED_PARTS = 32  # each level of a deep nest would otherwise list all the parts again
+MAX_FLATTENED_PARTS = 32  # without a limit, flattening deeply nested Concats takes quadratic time
 
 rules = Rules(one_hot_products.rules)
 
@@ -94,7 +94,11 @@ def _is_permutation(perm: tuple[int, ...], x: Value) -> bool:
 
 @rules.on("Transpose")
 def merge_transposes_across_a_reshape(g: Builder, node: Node) -> Results:
-    """Where an image's channels come first only for its pixels to be regrouped."""
+    """Reshapes first, so that the Transposes on either side become one, or cancel.
+
+    [N, H, W, C] -> Transpose to [N, C, H, W] -> Reshape to [N, C, H * W] -> Transpose to
+    [N, H * W, C] is just a Reshape.
+    """
     reshape, second = node.inputs[0].producer, permutation(node)
     if reshape is None or reshape.op not in RESHAPES or not reshape.output.sole_use:
         return None
@@ -116,7 +120,10 @@ def merge_transposes_across_a_reshape(g: Builder, node: Node) -> Results:
 
 
 def _order_before_transpose(before: Shape, perm: tuple[int, ...], after: Shape) -> list[int] | None:
-    """The axes of a reshaped transpose as they lay in memory, if it merges only neighbours."""
+    """The axes of `after`, in the order that their data had before the transpose by `perm`.
+
+    None if the reshape from `before` to `after` joins axes that were not neighbours then.
+    """
     groups: dict[int, range] = {}  # the new axes that each run of neighbours becomes
     begin = taken = 0
     for end in range(1, len(perm) + 1):
@@ -182,7 +189,7 @@ def merge_reshapes(g: Builder, node: Node) -> Results:
 
 @rules.on("Reshape")
 def settle_reshape_target(g: Builder, node: Node) -> Results:
-    """With a constant target, the arithmetic that computed it has no reader left."""
+    """Replaces a computed target by a constant one, so that its computation can be dropped."""
     x, computed = node.inputs
     if computed.constant is not None or not _is_settled(node):
         return None
@@ -191,7 +198,10 @@ def settle_reshape_target(g: Builder, node: Node) -> Results:
 
 
 def _is_settled(node: Node) -> bool:
-    """Whether the facts vouch for each size in a Reshape's target, so that it need not be read."""
+    """Whether the output's inferred shape is sure to be what the target asks for.
+
+    Only then may a Reshape be dropped, or written with another target.
+    """
     if node.op != "Reshape":
         return True
     target, shape = node.inputs[1].items, node.output.shape
@@ -213,7 +223,10 @@ def _is_settled(node: Node) -> bool:
 
 
 def constant_target(x: Value, shape: Shape | None) -> list[int] | None:
-    """`shape` in numbers, with 0 for a symbol that `x` has in the same place and -1 for another."""
+    """A constant target that reshapes `x` to `shape`, if there is one.
+
+    A symbolic size is written as 0 if `x` has it on the same axis, and otherwise as the one -1.
+    """
     if shape is None or 0 in shape:
         return None
     source = x.shape or ()
@@ -236,7 +249,10 @@ _REORDERED_PAIRS = op.Slice(op.Reshape(Variable("vector"), _pairs), *_bounds).na
 def reordered_pads(
     g: Builder, vector: Value, pairs: Value, flat: Value, reverse: Node, transpose: Node, **_: Value
 ) -> Results:
-    """PyTorch reorders its pads in four steps. Facts can follow them through one Gather."""
+    """PyTorch puts Pad's amounts into ONNX's order by Reshape, Slice, Transpose and Reshape.
+
+    Shape inference tracks the elements of vectors only, so this becomes one Gather.
+    """
     count = vector.shape[0] if vector.shape and vector.rank == 1 else None
     if not isinstance(count, int) or count > MAX_ITEMS or count % 2 or flat.integers() != [-1]:
         return None
@@ -278,7 +294,11 @@ def broadcast_instead_of_fill(g: Builder, node: Node) -> Results:
 
 @rules.on("Transpose")
 def merge_channels_last(g: Builder, node: Node) -> Results:
-    """After a shuffle of channels, this leaves one transpose within each pixel."""
+    """Makes ShuffleNet's shuffle work on channels-last data.
+
+    [N, a, b, H, W] -> Reshape to [N, a * b, H, W] -> Transpose to channels-last is done in the
+    other order. The Transpose then merges with the shuffle's own, which comes before it.
+    """
     reshape, shape = node.inputs[0].made_by("Reshape"), node.inputs[0].shape
     if not reshape or not shape or permutation(node) != (0, *range(2, len(shape)), 1):
         return None

@@ -1,7 +1,7 @@
 """Reads each dynamic size once, and builds each vector of sizes once.
 
-Exporters take the shape of whichever tensor is at hand. That costs steps, and a reader in the
-middle of a chain keeps the chain from being fused.
+Exporters ask for the batch size again and again, from whichever tensor is at hand. Each Shape node
+is a step, and as a second reader of its tensor it can keep that tensor from being fused away.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from ortpy.compiler.opdef.builder import Builder
 
 
 class Sizes:
-    """What the nodes so far have made available."""
+    """Where the sizes that are known so far, in a walk over a graph, can be read."""
 
     def __init__(self) -> None:
         self.homes: dict[Symbol, tuple[Value, int]] = {}  # a tensor and an axis of that length
@@ -28,7 +28,7 @@ class Sizes:
                 self.homes.setdefault(dim, (tensor, axis))
 
     def read(self, g: Builder, items: Sequence[Dim], rank: int) -> Value:
-        """A scalar or a vector of `items`, whose symbols all have homes."""
+        """A scalar or a vector of `items`. Each symbol among them must be in `homes`."""
         key = (rank, *items)
         if key not in self.values:
             self.values[key] = (
