@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Callable, Sequence
-from enum import IntEnum
+from enum import Enum, IntEnum
 from typing import Any
 
 from ortpy._kernels.dtypes import UNKNOWN
@@ -19,7 +19,19 @@ from ortpy.runtime.settings import CustomOperator
 PRECISIONS = ("float32", "bfloat16")
 
 
-class GraphOptimizationLevel(IntEnum):
+class Choice(IntEnum):
+    """As onnxruntime's enumerations, it prints its name, and is true even if its number is 0."""
+
+    __str__ = Enum.__str__
+
+    def __format__(self, spec: str) -> str:
+        return format(self.value, spec) if spec else str(self)
+
+    def __bool__(self) -> bool:
+        return True
+
+
+class GraphOptimizationLevel(Choice):
     __module__ = "ortpy"
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
@@ -28,13 +40,13 @@ class GraphOptimizationLevel(IntEnum):
     ORT_ENABLE_ALL = 99
 
 
-class ExecutionMode(IntEnum):
+class ExecutionMode(Choice):
     __module__ = "ortpy"
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
 
 
-class ExecutionOrder(IntEnum):
+class ExecutionOrder(Choice):
     __module__ = "ortpy"
     DEFAULT = 0
     PRIORITY_BASED = 1

@@ -215,9 +215,13 @@ class InferenceSession:
         """Has no effect."""
 
     def end_profiling(self) -> str:
-        """Writes the profile and returns its file's name, or '' if profiling is off."""
-        profiler, self._profiler = self._profiler, None
-        return "" if profiler is None else profiler.finish()
+        """Writes the profile and returns its file's name, or '' if profiling is off.
+
+        If the file cannot be written, profiling goes on, and a later call may succeed.
+        """
+        name = "" if (profiler := self._profiler) is None else profiler.finish()
+        self._profiler = None
+        return name
 
     def get_profiling_start_time_ns(self) -> int:
         return 0 if self._profiler is None else self._profiler.epoch_ns

@@ -7,11 +7,13 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NoReturn
 
+from ortpy._kernels.errors import printable
 from ortpy.api.environment import get_build_info
-from ortpy.cli.terminal import printable
 from ortpy.errors import Fail
+from ortpy.runtime.labels import raise_if_strict
 
 COMMANDS = {
     "inspect": "show a model's inputs, outputs and operators, and whether ortpy can run it",
@@ -34,29 +36,55 @@ class Parser(argparse.ArgumentParser):
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     name = _command_name(arguments)
-    command = importlib.import_module(f"ortpy.cli.{name}")
     parser = Parser(prog=f"ortpy {name}", description=COMMANDS[name])
     if name == "exec":  # the arguments, the exceptions and the exit status are the program's own
-        return int(command.main(parser, arguments[1:]))
-    command.configure(parser)
-    parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
-    args = parser.parse_intermixed_args(arguments[1:])
+        return int(_module_of(name).main(parser, arguments[1:]))
     try:
-        status = int(command.main(args))
-        sys.stdout.flush()
-        return status
+        return _run(_module_of(name), parser, arguments[1:])
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except KeyboardInterrupt:
         return 130
-    except (Fail, OSError, MemoryError) as error:
-        message = str(error) or "out of memory"
-        if isinstance(error, OSError) and error.filename:
-            message = f"'{error.filename}': {error.strerror}"
-        lines = message.split("\n")
-        print(f"{parser.prog}:", "\n".join(map(printable, lines)), file=sys.stderr)
+    except Exception as error:
+        print(f"{parser.prog}: {_message(error)}", file=sys.stderr)
         return 1
+
+
+def _module_of(name: str) -> ModuleType:
+    return importlib.import_module(f"ortpy.cli.{name.replace('-', '_')}")
+
+
+def _run(command: ModuleType, parser: Parser, arguments: list[str]) -> int:
+    if sys.stdout is None:
+        raise Fail("standard output is closed")
+    command.configure(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    try:
+        return int(command.main(parser.parse_intermixed_args(arguments)))
+    finally:
+        _flush()
+
+
+def _flush() -> None:
+    try:
+        sys.stdout.flush()
+    except OSError:  # Python would try again as it exits, and complain
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, Fail):
+        return str(error)
+    if isinstance(error, OSError):
+        return printable(f"'{error.filename}': {error.strerror}" if error.filename else error)
+    if isinstance(error, MemoryError):
+        return printable(error) or "out of memory"
+    raise_if_strict(error)
+    return printable(
+        f"{type(error).__name__}: {error}. This is a fault of ortpy's own: please report it, with "
+        "the traceback that ORTPY_STRICT=1 shows"
+    )
 
 
 def _command_name(arguments: list[str]) -> str:

@@ -1,18 +1,15 @@
-"""Feeds from files, from the command line, or made up."""
+"""Feeds from files and from the command line."""
 
 from __future__ import annotations
 
 import json
 import re
 import sys
-import zipfile
-import zlib
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from ortpy._kernels import dtypes
 from ortpy.api.feeds import convert
@@ -26,8 +23,8 @@ from ortpy.runtime.interface import ValueType, no_such_name
 from ortpy.session import InferenceSession
 
 SUFFIXES = (".npz", ".npy", ".pb", ".json")
-NOT_FINITE = {"nan": np.nan, "inf": np.inf, "-inf": -np.inf}  # as `--json` writes them
-UNREADABLE = (ValueError, EOFError, DecodeError, zipfile.BadZipFile, zlib.error, RecursionError)
+# As `--json` writes them, and as protobuf's JSON and JavaScript do.
+NOT_FINITE = {text: float(text) for text in ("nan", "inf", "-inf", "infinity", "-infinity")}
 
 
 def open_session(args: Namespace, options: SessionOptions) -> InferenceSession:
@@ -51,7 +48,11 @@ def gather_feeds(session: InferenceSession, args: Namespace) -> dict[str, Any]:
     feeds: dict[str, Any] = {}
     for source in sources:
         next_name = next((entry.name for entry in inputs if entry.name not in feeds), None)
-        feeds |= _read_source(source, next_name, types)
+        try:
+            feeds |= _read_source(source, next_name, types)
+        except RecursionError:
+            raise InvalidArgument(f"the lists in '{source[:60]}' nest too deeply") from None
+    feeds = {name: value for name, value in feeds.items() if value is not None}  # JSON's null
     for name in feeds.keys() - types.keys():
         raise InvalidArgument(no_such_name("input", name, types))
     missing = [x for x in inputs if x.name not in feeds and x._type.kind != "optional"]
@@ -59,8 +60,16 @@ def gather_feeds(session: InferenceSession, args: Namespace) -> dict[str, Any]:
         wanted = ", ".join(f"'{x.name}' ({x.type} {x.shape})" for x in missing[:4])
         more = f" and {len(missing) - 4} more" if len(missing) > 4 else ""
         raise InvalidArgument(f"no value for {wanted}{more}: give feeds, or -I to make them up")
-    random = np.random.default_rng(0)
-    feeds |= {entry.name: _make_up(entry._type, random) for entry in missing}
+    feeds = _converted(feeds, types)
+    if missing:
+        from ortpy.cli.made_up import make_up
+
+        wanted_types = {entry.name: entry._type for entry in missing}
+        feeds |= _converted(make_up(args.model, wanted_types, feeds, dict(args.dimension)), types)
+    return feeds
+
+
+def _converted(feeds: dict[str, Any], types: dict[str, ValueType]) -> dict[str, Any]:
     return {name: convert(value, types[name], f"input '{name}'") for name, value in feeds.items()}
 
 
@@ -103,6 +112,8 @@ def _exists(path: Path) -> bool:
 
 def _read_file(source: str, value_type: ValueType) -> Any:
     if source == "-":
+        if sys.stdin is None:
+            raise InvalidArgument("standard input is closed")
         return _parse_json(sys.stdin.buffer.read(), "standard input")
     path = Path(source)
     if not _exists(path):
@@ -118,7 +129,7 @@ def _read_file(source: str, value_type: ValueType) -> Any:
         try:
             content = np.load(file, allow_pickle=False)
             return content if isinstance(content, np.ndarray) else dict(content)
-        except UNREADABLE as error:
+        except Exception as error:  # numpy passes on whatever its parsers and zipfile raise
             reason = "it holds pickled objects" if "allow_pickle" in str(error) else error
             raise InvalidArgument(f"cannot read '{source}': {reason}") from None
 
@@ -136,7 +147,7 @@ def _parse_json(text: str | bytes, where: str) -> Any:
         return json.loads(text, object_pairs_hook=without_repeats)
     except UnicodeDecodeError:
         raise InvalidArgument(f"{where} is not UTF-8 text: save it in that encoding") from None
-    except UNREADABLE as error:
+    except ValueError as error:
         raise InvalidArgument(f"{where} is not valid JSON: {error}") from None
 
 
@@ -144,28 +155,18 @@ def _numbers(value: Any, value_type: ValueType | None) -> Any:
     """Reads the numbers that JSON has to spell as strings."""
     if value_type is None:
         return value
-    if value_type.kind == "map" and value_type.dtype != dtypes.STRING and isinstance(value, dict):
-        return {int(k) if re.fullmatch(r"-?\d+", k) else k: item for k, item in value.items()}
-    if value_type.dtype not in dtypes.FLOATS:
+    if value_type.kind == "map" and isinstance(value, dict):
+        items = {key: _numbers(item, value_type.content) for key, item in value.items()}
+        if value_type.dtype == dtypes.STRING:
+            return items
+        return {int(k) if re.fullmatch(r"-?\d{1,20}", str(k)) else k: x for k, x in items.items()}
+    if value_type.kind in ("seq", "optional"):
+        return _numbers(value, value_type.content)
+    if "float" not in dtypes.name_of(value_type.dtype):
         return value
     if isinstance(value, list):
         return [_numbers(item, value_type) for item in value]
     return NOT_FINITE.get(value.lower(), value) if isinstance(value, str) else value
-
-
-def _make_up(value_type: ValueType, random: np.random.Generator) -> Any:
-    """Floats between 0 and 1. Integers are 1, which is a valid index, length and mask."""
-    if value_type.content is not None:
-        return [_make_up(value_type.content, random)] if value_type.kind == "seq" else {}
-    shape = [1] if value_type.shape is None else value_type.shape
-    sizes = [size if isinstance(size, int) else 1 for size in shape]
-    dtype = dtypes.numpy_type(value_type.dtype or dtypes.FLOAT32)
-    try:
-        if "float" in dtype.name:
-            return np.asarray(random.random(sizes, np.float32), dtype)
-        return np.full(sizes, "text" if dtype.hasobject else 1, dtype)
-    except ValueError:
-        raise InvalidArgument(f"an input of the shape {sizes} is too large") from None
 
 
 def data_sets(folder: Path) -> list[Path]:
@@ -195,6 +196,7 @@ def read_data_set(folder: Path, role: str, described: list[NodeArg]) -> dict[str
 def read_pb(path: Path, value_type: ValueType) -> tuple[str, Any]:
     """A serialised tensor, sequence, map or optional, and the name that it carries."""
     import onnx
+    from google.protobuf.message import DecodeError
     from onnx import numpy_helper
 
     try:
@@ -211,5 +213,5 @@ def read_pb(path: Path, value_type: ValueType) -> tuple[str, Any]:
         message_class, unpack = containers[value_type.kind]
         message = message_class.FromString(path.read_bytes())
         return message.name, unpack(message)
-    except (*UNREADABLE, TypeError) as error:
+    except (DecodeError, LookupError, TypeError, ValueError) as error:
         raise InvalidArgument(f"'{path}' is not a serialised ONNX value: {error}") from None

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from html import escape
 
-from ortpy.cli.terminal import NUMBER, printable
+from ortpy._kernels.errors import printable
+from ortpy.cli.terminal import NUMBER
 
 HEAD = """<!doctype html>
 <html lang="en">
@@ -30,12 +31,11 @@ def render_page(model: str, summary: str, tables: Sequence[Table]) -> str:
     parts = [HEAD, f"<title>{title}</title>", f"<h1>{title}</h1>", f"<p>{_text(summary)}</p>"]
     for header, rows in tables:
         share = header.index("%")
-        longest = max((float(row[share]) for row in rows), default=0) or 1
         is_numeric = [all(NUMBER.fullmatch(row[i]) for row in rows) for i in range(len(header))]
         parts += [f"<h2>Time by {header[0].lower()}</h2>", "<table>"]
         parts.append(f"<tr>{_cells('th', header, is_numeric)}<th>Share of the time</th></tr>")
         for row in rows:
-            bar = f'<div style="width: {100 * float(row[share]) / longest:.1f}%"></div>'
+            bar = f'<div style="width: {float(row[share]):.1f}%"></div>'
             parts.append(f'<tr>{_cells("td", row, is_numeric)}<td class="chart">{bar}</td></tr>')
         parts.append("</table>")
     return "\n".join([*parts, "</html>\n"])

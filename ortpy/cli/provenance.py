@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from ortpy.compiler.graph.ir import Graph, Node, Value
 
 SHOWN_VALUES = 8
 LARGE = 10.0
+LARGEST_FLOAT16 = 65504.0
 SHAPE_READERS = frozenset({"Shape", "Size"})
 
 
@@ -68,7 +69,9 @@ def blame(inputs: Sequence[Sighting], *, empty_too: bool) -> Sighting | None:
 
 
 class Provenance:
-    def __init__(self, graph: Graph, arguments: list[Any]) -> None:
+    def __init__(self, graph: Graph, arguments: list[Any], float16: Collection[Value]) -> None:
+        self.float16 = float16
+        self.past_float16: dict[str, float] = {}  # by node, the largest magnitude that it gave
         self.latest: dict[Value, Sighting] = {}
         for value, argument in zip(graph.inputs, arguments, strict=True):
             self.latest[value] = Sighting(argument, f"feed '{value.name}'")
@@ -100,6 +103,9 @@ class Provenance:
         inputs = list(self.sightings(results + node.inputs))
         for value, output in zip(node.outputs, outputs, strict=True):
             seen = self.latest[value] = Sighting(output, str(node), node, inputs)
+            peak = max(x.peak for x in (seen, *inputs)) if node.op == "Cast" else seen.peak
+            if value in self.float16 and peak > self.past_float16.get(str(node), LARGEST_FLOAT16):
+                self.past_float16[str(node)] = peak
             if not seen.is_finite:
                 seen.cause = blame(inputs, empty_too=False)
                 continue
@@ -120,6 +126,25 @@ def trail_from(start: Sighting | None) -> list[Sighting]:
         trail.append(start)
         start = start.cause
     return trail
+
+
+def once_each(trail: Iterable[Sighting]) -> list[Sighting]:
+    """One node of the model may run as several steps, and in a loop many times."""
+    firsts: dict[str, Sighting] = {}
+    for seen in trail:
+        firsts.setdefault(seen.source, seen)
+    return list(firsts.values())
+
+
+def operands(source: str, inputs: Sequence[Sighting]) -> list[Sighting]:
+    """What the model's node reads, given the inputs of one of the steps that it runs as."""
+    queue, visited = list(inputs), set(inputs)
+    for seen in queue:
+        fresh = [x for x in seen.inputs if seen.source == source and x not in visited]
+        visited.update(fresh)
+        queue += fresh
+    # The numbers that an expansion brings in have no names.
+    return once_each(x for x in queue if x.source not in (source, "constant ''"))
 
 
 def large_values_behind(inputs: Sequence[Sighting]) -> list[Sighting]:

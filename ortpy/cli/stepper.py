@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from ortpy._kernels.dtypes import FLOAT16
 from ortpy._kernels.runtime.program import StepFailure
 from ortpy.api.loader import settings_of, source_of
 from ortpy.compiler.graph.ir import Node
@@ -13,6 +14,8 @@ from ortpy.compiler.graph.load import Model, ModelFile
 from ortpy.compiler.lower import lower
 from ortpy.compiler.model import read_model
 from ortpy.compiler.passes.pipeline import optimise
+from ortpy.compiler.passes.rewrite import rewrite
+from ortpy.compiler.passes.simplify import expand
 from ortpy.errors import Fail
 from ortpy.options import SessionOptions
 from ortpy.runtime.build import build
@@ -24,6 +27,11 @@ from ortpy.runtime.settings import Tuning
 class Stepper:
     def __init__(self, model: Model, memory_limit: int) -> None:
         self.graph, self.defaults, self.memory_limit = model.graph, model.defaults, memory_limit
+        expand.check(self.graph)
+        rewrite(self.graph, expand.rules, refresh_facts=True)
+        # What the model has in float16. Most of these are about to be widened to float32.
+        outputs = (value for node in self.graph.walk() for value in node.outputs)
+        self.float16_values = {value for value in outputs if value.dtype == FLOAT16 and value.name}
         optimise(self.graph, Tuning(simplify=False, fuse=False))
         # A step's label has its outputs' names, so unique names lead back to the node.
         self.nodes = {f"#{number}": node for number, node in enumerate(self.graph.walk())}

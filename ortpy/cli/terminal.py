@@ -13,13 +13,10 @@ from typing import Any
 import numpy as np
 
 from ortpy._kernels import dtypes
+from ortpy._kernels.errors import printable
 
 PROGRESS_SECONDS = 0.5
 NUMBER = re.compile(r"-?\d[\d.,]*(e[-+]\d+)?%?|")
-
-
-def printable(text: object) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def say(*lines: object) -> None:

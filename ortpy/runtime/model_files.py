@@ -68,7 +68,7 @@ class FileStore(Store):
         self.name = f"'{path}'"
         self.descriptor: int | None
         self.descriptor, self.stamp = _open(path)
-        self.size = self.stamp.size
+        self.size, self.first_status = self.stamp.size, self.status()
 
     def close(self) -> None:
         if self.descriptor is not None:
@@ -79,7 +79,12 @@ class FileStore(Store):
         return os.stat(self.stamp.path if self.descriptor is None else self.descriptor)
 
     def check_unchanged(self) -> None:
+        """A copy may restore the time of modification, but never that of the last change."""
         self.read_into(memoryview(b""), 0)
+        first, now = self.first_status, self.status()
+        # Deleting or replacing an open file counts as a change too, and leaves its contents alone.
+        if now.st_ctime_ns != first.st_ctime_ns and now.st_nlink == first.st_nlink:
+            raise Fail(f"{self.name} has changed since the model was opened")
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         descriptor = _open(self.stamp.path)[0] if self.descriptor is None else self.descriptor
@@ -121,7 +126,7 @@ def _open(path: str) -> tuple[int, Stamp]:
 class ModelSource:
     """A model's bytes and its external data. The file is open until the `with` block ends.
 
-    `folder` is where a model given as bytes has its external data; `files` stand in for such files.
+    `folder` has the external data, if that is not beside the model; `files` stand in for such data.
     """
 
     def __init__(
@@ -131,7 +136,7 @@ class ModelSource:
         if isinstance(source, bytes):
             self.store, path = MemoryStore(source, "the data given as the model"), ""
         else:
-            self.store, path, folder = FileStore(source), source, os.path.dirname(source)
+            self.store, path, folder = FileStore(source), source, folder or os.path.dirname(source)
         self.external = ExternalData(folder, path, files or {})
 
     def __enter__(self) -> Self:

@@ -1,4 +1,6 @@
 import json
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +12,7 @@ from onnx import numpy_helper
 from support import assert_same, build, f32, i64, rand
 
 from ortpy.cli import COMMANDS, main
+from ortpy.cli.profile_page import render_page
 
 X, W = rand(2, 3), rand(3, 4)
 HOSTILE = "<script>\x1b[2J"
@@ -72,8 +75,12 @@ def test_help(ortpy, command):
         ("perf model.onnx -I -r 0", 2, "above 0"),
         ("perf model.onnx -I -f batch", 2, "NAME:SIZE"),
         ("test .", 1, "no .onnx file with"),
-        ("exec", 2, "SCRIPT"),
+        ("exec", 2, "PROGRAM"),
+        ("run model.onnx x=" + "[" * 600 + "]" * 600, 1, "nest too deeply"),
+        ("run model.onnx x=null", 1, "no value for 'x'"),
+        ("run model.onnx -I -f batch:999999999999999999", 1, "cannot make up"),
     ],
+    ids=lambda value: str(value)[:40],
 )
 def test_a_mistake_gets_one_line(ortpy, line, status, fault):
     (message,) = ortpy(line, status).splitlines()
@@ -119,6 +126,75 @@ def test_json_is_strict_and_reads_back(ortpy):
     assert "appears twice" in ortpy("run echo.onnx twice.json", 1)
 
 
+def test_a_float_takes_a_json_number_however_it_is_spelt(ortpy):
+    onnx.save(build("y = Identity(x)", {"x": rand(5)}), "echo.onnx")
+    answer = ortpy(f'run echo.onnx x=[{10**20},-{2**64},1E+2,-0,"Infinity"] --json')["y"]
+    assert answer == [float(f32(1e20)), -(2.0**64), 100, 0, "inf"]
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.npz", "set/input_0.pb"])
+def test_a_damaged_feed_gets_an_answer_or_one_line(name, capsys):
+    np.save("x.npy", X)
+    np.savez_compressed("x.npz", x=X)
+    save_data_set("set", X, X @ W)
+    whole, refusals = Path(name).read_bytes(), 0
+    for place in range(0, len(whole), 3):
+        for damaged in (whole[:place], whole[:place] + b"(" + whole[place + 1 :]):
+            Path(name).write_bytes(damaged)
+            status = main(["run", "model.onnx", name])
+            assert len(capsys.readouterr().err.splitlines()) == status
+            refusals += status
+    assert refusals >= len(whole) // 3
+
+
+def test_a_bug_gets_one_line_too(ortpy, monkeypatch):
+    monkeypatch.setattr("ortpy.cli.run.gather_feeds", None)
+    monkeypatch.delenv("ORTPY_STRICT")
+    (message,) = ortpy("run model.onnx -I", 1).splitlines()
+    assert "fault of ortpy's own" in message
+
+
+def decoder(body, **shapes):
+    """Of two heads of size 8, where `q` is the embedded tokens."""
+    model = build(f"q = Gather(table, input_ids)  {body}", {}, consts={"table": rand(5, 16)})
+    for name, shape in shapes.items():
+        kind = onnx.TensorProto.FLOAT if name.startswith("past") else onnx.TensorProto.INT64
+        model.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, shape))
+    onnx.save(model, "decoder.onnx")
+
+
+@pytest.mark.parametrize(
+    ("options", "shape"),
+    [
+        ("", [1, 2, 16]),
+        ("-f s0:3 -f s1:4 -f s5:10", [3, 14, 16]),
+        ("-f s1:4 -f s3:4", [1, 4, 16]),
+        ("input_ids=[[1,2,3],[4,3,2]]", [2, 4, 16]),
+        ("attention_mask=[[1,1,1,1,1]]", [1, 5, 16]),
+    ],
+)
+def test_made_up_feeds_of_a_decoder_agree_whatever_their_sizes_are_called(ortpy, options, shape):
+    body = """k = Concat<axis = 1>(past_key, q)  v = Concat<axis = 1>(past_value, q)  kv = Add(k, v)
+        m = Cast<to = 1>(attention_mask)  y = Einsum<equation = "btd,bt->btd">(kv, m)
+        """
+    inputs = {"input_ids": ["s0", "s1"], "attention_mask": ["s2", "s3"], "position_ids": [None] * 2}
+    decoder(body, **inputs, past_key=["s4", "s5", 16], past_value=["s6", "s7", 16])
+    assert list(np.shape(ortpy(f"run decoder.onnx -I {options} --json")["y"])) == shape
+
+
+def test_made_up_caches_get_the_head_size_that_the_model_does_not_declare(ortpy):
+    body = """one = Constant<value_ints = [1]>()
+        sums = ReduceSum<keepdims = 0>(attention_mask, one)
+        last = Sub(sums, one)  ends = Cast<to = 6>(last)
+        most = ReduceMax<keepdims = 0>(sums)  total = Cast<to = 6>(most)
+        out, y, v = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 2>(
+            q, q, q, past_key, past_value, ends, total)"""
+    cache = ["batch", 2, "past", "kv_cache_dim"]
+    inputs = {"input_ids": ["batch", "new"], "attention_mask": ["batch", "total"]}
+    decoder(body, **inputs, past_key=cache, past_value=cache)
+    assert np.shape(ortpy("run decoder.onnx -I -f past:6 --json")["y"]) == (1, 2, 7, 8)
+
+
 def test_perf(ortpy):
     assert "P999" in ortpy("perf -v -m times -r 1 -I model.onnx")
     assert ortpy("perf -m duration -t 0 -I model.onnx --json")["ortpy"]["inferences"] == 1
@@ -147,6 +223,11 @@ def test_profile(ortpy):
     assert "<script" not in page
 
 
+def test_the_bars_of_the_chart_are_shares_of_the_total():
+    page = render_page("m", "", [(("Operator", "%"), [("Conv", "60.0"), ("Add", "15.0")])])
+    assert re.findall(r'<div style="width: ([\d.]+)%', page) == ["60.0", "15.0"]
+
+
 DURATIONS = """
     noisy = Mul(x, gain)  [grow] length = Exp(noisy)  total = ReduceSum<keepdims = 0>(length)
     count = Cast<to = 7>(total)  kept = Max(count, zero)  ticks = Range(zero, kept, one)
@@ -173,18 +254,58 @@ def test_debug_passes_over_a_harmless_infinity_and_into_subgraphs(ortpy):
     assert (report["origin"]["source"], report["feeds_involved"]) == ("Sqrt 'root'", ["x"])
 
 
-@pytest.mark.parametrize("target", [["program.py"], ["-m", "program"]])
-def test_exec_reaches_the_program_and_its_children(target):
-    Path("program.py").write_text("""
+def test_debug_lists_a_node_once(ortpy):
+    body = """[grow] big = Mul(x, x)
+        y = Loop(count, "", big) <body = step (int64 i, bool go, v) => (on, w) {
+        on = Identity(go)  [soft] s = Softsign(v)  [square] w = Mul(s, s) }>"""
+    onnx.save(build(body, {"x": X[0], "count": i64(0)}), "loop.onnx")
+    report = ortpy("debug loop.onnx x=[1,2,1e30] count=5 --json", 1)
+    sources = [entry["source"] for entry in report["trail"]]
+    assert sources == ["Loop 'y'", "Mul 'square'", "Softsign 'soft'", "Mul 'grow'"]
+    assert [entry["source"] for entry in report["origin"]["inputs"]] == ["feed 'x'"]
+
+
+def test_debug_warns_of_float16_values_that_do_not_fit(ortpy):
+    body = "[square] s = Mul(x, x)  root = Sqrt(s)  y = Tanh(root)"
+    onnx.save(build(body, {"x": np.float16([0])}), "half.onnx")
+    assert "65,504" not in ortpy("debug half.onnx x=[255]")
+    assert "pass 65,504" in ortpy("debug half.onnx x=[300]")
+    warned = ortpy("debug half.onnx x=[300] --json")["past_float16"]
+    assert warned == [{"source": "Mul 'square'", "largest": 90_000}]
+
+
+PROGRAM = """
 import subprocess, sys, onnxruntime
 print(onnxruntime.InferenceSession.__module__, sys.argv[1:], __name__, flush=True)
 subprocess.run([sys.executable, "-c", "import onnxruntime; print(onnxruntime.NodeArg.__module__)"])
 sys.exit(7)
-""")
+"""
+
+
+@pytest.mark.parametrize(
+    "target",
+    [["program.py"], ["-m", "program"], ["-c", PROGRAM], ["serve"], ["python", "program.py"]],
+    ids=lambda target: target[0],
+)
+def test_exec_reaches_the_program_and_its_children(target, monkeypatch):
+    Path("program.py").write_text(PROGRAM)
+    Path("site/serve-1.dist-info").mkdir(parents=True)
+    Path("site/serve-1.dist-info/METADATA").write_text("Name: serve\nVersion: 1\n")
+    Path("site/serve-1.dist-info/entry_points.txt").write_text("[console_scripts]\nserve = app:go")
+    Path("site/app.py").write_text(f"def go(): exec({PROGRAM!r}, {{'__name__': '__main__'}})")
+    monkeypatch.setenv("PYTHONPATH", str(Path("site").absolute()), prepend=os.pathsep)
     command = [sys.executable, "-m", "ortpy", "exec", *target, "--help", "--", "-m"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.stdout == "ortpy ['--help', '--', '-m'] __main__\nortpy\n", result.stderr
     assert result.returncode == 7
+
+
+@pytest.mark.parametrize("target", [["absent.py"], ["-m", "absent.module"], ["-m", ".relative"]])
+def test_exec_names_a_program_that_is_not_there(target):
+    command = [sys.executable, "-m", "ortpy", "exec", *target]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert result.stderr.startswith("ortpy exec: there is no")
 
 
 def test_demo(ortpy):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ortpy import errors
 from ortpy._kernels.errors import Lines
-from ortpy.compiler.graph.ir import Graph, Node
+from ortpy.compiler.graph.ir import NEWEST, Graph, Node
 from ortpy.compiler.opdef.builder import Builder, NeedsRank
 from ortpy.compiler.opdef.infer import operator_of
 from ortpy.compiler.opdef.registry import find
@@ -26,7 +26,8 @@ def unsupported_nodes(graph: Graph) -> list[Node]:
     return [
         node
         for (op, version), node in sorted(distinct.items())
-        if version > NEWEST_OPSETS.get(op.rpartition(".")[0], version) or not find(op, version)
+        if NEWEST > version > NEWEST_OPSETS.get(op.rpartition(".")[0], version)
+        or not find(op, version)
     ]
 
 
