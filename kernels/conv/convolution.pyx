@@ -8,7 +8,7 @@ from ortpy._kernels.runtime.core cimport (
 )
 from ortpy._kernels.conv.filters cimport Filter, Filtering
 from ortpy._kernels.gemm.float_gemm cimport (
-    Matrix, Product, FloatWeights, layout, multiply, pack, packed_size, product,
+    Matrix, Product, FloatWeights, layout, multiply, pack, packed_size, product, scratch_size,
 )
 from ortpy._kernels.conv.taps cimport Taps, input_line, locate_taps
 from ortpy._kernels.conv.window cimport Axis, Geometry
@@ -28,7 +28,8 @@ cdef struct Copy:
     float *pixels
 
 
-# Scratch holds weights that were not constant, then the copy, then a run of zeros.
+# Scratch holds what the product needs, or weights that were not constant; then the copy; then a
+# run of zeros.
 cdef struct Plan:
     Filtering f
     const Call *call
@@ -67,9 +68,10 @@ cdef class Conv(Filter):
             if plan.tiles.points:
                 return 0
 
-        plan.copy_at = 0
         if plan.f.weights == NULL:
             plan.matrix = self.weights.matrix
+            plan.copy_at = scratch_size(&plan.matrix, geometry.batch * geometry.output_pixels,
+                                        call.threads)
         else:
             plan.matrix = layout(plan.f.inputs * geometry.taps, plan.f.outputs)
             plan.copy_at = checked_product(packed_size(&plan.matrix), self.groups)
@@ -105,7 +107,7 @@ cdef class Conv(Filter):
         cdef Product p = product(<float *>call.inputs[0].data, geometry.channels,
                                  geometry.batch * geometry.output_pixels, &plan.matrix,
                                  <float *>call.outputs[0].data, plan.f.outputs * self.groups)
-        p.bias, p.epilogue = plan.f.bias, call.epilogue
+        p.bias, p.epilogue, p.scratch = plan.f.bias, call.epilogue, call.scratch
         p.groups, p.group_step = self.groups, plan.f.inputs
         if call.scratch_size > plan.zeros_at:
             plan.taps = Taps(&geometry, <char *>p.a, 4 * geometry.channels,

@@ -12,6 +12,27 @@ cdef extern from "micro/gemm.h" nogil:
         int count
         float pace
 
+    ctypedef enum Format:
+        FORMAT_FLOAT32, FORMAT_BFLOAT16, FORMAT_FLOAT16
+
+    ctypedef struct Panel:
+        const float *a
+        const float **table
+        int64_t a_stride, a_offset, taps, depth, rows, c_stride
+        const void *b
+        Format format
+        int columns
+        float *c
+        const float *scales
+        const float *bias
+        const float *addend
+        float low, high
+        Lookahead *ahead
+        bint is_cold, in_order
+
+
+cdef struct Product
+
 
 # A [depth, columns] matrix as panels of `width` columns, each stored row after row.
 cdef struct Matrix:
@@ -20,6 +41,11 @@ cdef struct Matrix:
     int width
     int format
     bint bfloat16  # its elements, and those of the left operand, are pairs of bfloat16
+    const float *scales  # or NULL; powers of two that the stored columns have been divided by
+    # Weights of another kind bring a driver, which takes over their products. It runs on this
+    # thread alone if the call is NULL. `driver_scratch`, if set, gives the bytes for each thread.
+    void (*driver)(const Call *, const Product *) noexcept nogil
+    int64_t (*driver_scratch)(const Matrix *, int64_t rows) noexcept nogil
 
 
 # Writes, for `rows` rows from `row` and `taps` taps from `tap`, where each piece of `a` is:
@@ -48,6 +74,9 @@ cdef struct Product:
     # and its own columns of c. Its columns of `a` start `group_step` after the previous one's.
     int64_t groups, group_step
     const void *next_weights  # to fetch during the last panel; by default what follows b
+    char *scratch  # of `scratch_size` bytes; without it a driver may be slower
+    # Sums are taken in an order that depends on b alone. `multiply` also obeys the call's setting.
+    bint deterministic
 
 
 # Constant matrices, packed once. Those that lose nothing by it are stored in 16 bits.
@@ -55,12 +84,19 @@ cdef class FloatWeights(Packed):
     cdef Matrix matrix
     cdef readonly int64_t count
 
+    # For subclasses: the bytes to leave after the packed matrices, and a look at each panel of the
+    # first just after it is packed, as float32. `values` are the panel itself unless it is narrow.
+    cdef int64_t spare_bytes(self) noexcept
+    cdef void on_packed(self, int64_t index, float *values) noexcept nogil
+
 
 cdef int64_t l2_cache_bytes() noexcept nogil
 cdef int vector_lanes() noexcept nogil
 
 cdef Matrix layout(int64_t depth, int64_t columns) noexcept nogil  # float32; `data` is left to set
 cdef int64_t packed_size(const Matrix *matrix) noexcept nogil  # in bytes, a multiple of 64
+cdef int64_t stored_width(const Matrix *matrix, int64_t columns) noexcept nogil  # of a panel
+cdef const char *weights_at(const Matrix *matrix, int64_t panel, int64_t k) noexcept nogil
 cdef int64_t panel_count(const Matrix *matrix) noexcept nogil
 # Panels `begin` to `end` as a matrix of their own.
 cdef Matrix panels_of(const Matrix *matrix, int64_t begin, int64_t end) noexcept nogil
@@ -74,15 +110,24 @@ cdef void round_to_bfloat16(void *to, const float *values, int64_t count) noexce
 
 cdef Product product(const float *a, int64_t a_stride, int64_t rows, const Matrix *b, float *c,
                      int64_t c_stride) noexcept nogil
-# Neither needs scratch space.
+cdef int64_t scratch_size(const Matrix *b, int64_t rows, int threads) noexcept nogil
 cdef void multiply(const Call *call, const Product *p) noexcept nogil  # on the call's threads
 cdef void multiply_alone(const Product *p) noexcept nogil  # on this thread, as within a task
+# The same without the matrix's driver; the call may be NULL.
+cdef void multiply_plainly(const Call *call, const Product *p) noexcept nogil
+# Sets a panel's bias, addend and limits, for steps `begin` to `end` of the depth.
+cdef void aim_panel(Panel *panel, const Product *p, int64_t row, int64_t column, int64_t begin,
+                    int64_t end) noexcept nogil
+# Adds to the lookahead the outputs, residuals and dense inputs of `rows` rows from `row`.
+cdef void fetch_rows(Lookahead *ahead, const Product *p, int64_t row, int64_t rows,
+                     int64_t work) noexcept nogil
+cdef void run_plain_panel(const Panel *panel) noexcept nogil
 # `count` plain products with single float32 panels that follow each other in memory, with no
 # blocking or set-up: product i reads a + i * a_step, and writes rows of b.width at c + i * c_step.
 # Cold weights are fetched before what `ahead` lists, which may be up to three ranges.
 cdef void multiply_series(const float *a, int64_t a_stride, int64_t a_step, int64_t rows,
                           const Matrix *b, float *c, int64_t c_step, int64_t count,
-                          Lookahead *ahead, bint is_cold) noexcept nogil
+                          Lookahead *ahead, bint is_cold, bint in_order=*) noexcept nogil
 
 
 # Adds `count` floats to a lookahead that is to be spread over `work` rows times depth.

@@ -21,23 +21,6 @@ cnp.import_array()
 
 
 cdef extern from "micro/gemm.h" nogil:
-    ctypedef enum Format:
-        FORMAT_FLOAT32, FORMAT_BFLOAT16, FORMAT_FLOAT16
-
-    ctypedef struct Panel:
-        const float *a
-        const float **table
-        int64_t a_stride, a_offset, taps, depth, rows, c_stride
-        const void *b
-        Format format
-        int columns
-        float *c
-        const float *bias
-        const float *addend
-        float low, high
-        Lookahead *ahead
-        bint is_cold
-
     ctypedef struct GemmOps:
         int lanes, max_vectors, tile_rows
         void (*panel)(const Panel *) noexcept nogil
@@ -106,7 +89,7 @@ def peak_gflops(double seconds=0.02):
 # Packing
 
 cdef Matrix layout(int64_t depth, int64_t columns) noexcept nogil:
-    cdef Matrix matrix = Matrix(NULL, depth, columns, 1, FORMAT_FLOAT32, False)
+    cdef Matrix matrix = Matrix(NULL, depth, columns, 1, FORMAT_FLOAT32, False, NULL, NULL, NULL)
     cdef int64_t vectors = max(ceil_div(columns, ops.lanes), 1)
     if columns != 1:
         # Even panels: five vectors are faster as three and two than as four and one.
@@ -118,7 +101,7 @@ cdef inline int64_t element_bytes(const Matrix *matrix) noexcept nogil:
     return 4 if matrix.format == FORMAT_FLOAT32 else 2
 
 
-cdef inline int64_t stored_width(const Matrix *matrix, int64_t columns) noexcept nogil:
+cdef int64_t stored_width(const Matrix *matrix, int64_t columns) noexcept nogil:
     if matrix.width == 1:
         return columns
     return round_up(columns, ops.lanes if matrix.format == FORMAT_FLOAT32 else matrix.width)
@@ -144,6 +127,8 @@ cdef Matrix panels_of(const Matrix *matrix, int64_t begin, int64_t end) noexcept
     cdef Matrix part = matrix[0]
     part.data = <char *>part.data + begin * part.width * part.depth * element_bytes(matrix)
     part.columns = min(end * part.width, matrix.columns) - begin * part.width
+    if part.scales != NULL:
+        part.scales += begin * part.width
     return part
 
 
@@ -188,12 +173,19 @@ cdef class FloatWeights(Packed):
             self.matrix.format = narrowest_format(matrices)
         if self.matrix.format != FORMAT_FLOAT32:
             self.matrix.width = ops.lanes * ops.max_vectors
-        self.storage = Storage(checked_product(self.count, packed_size(&self.matrix)))
+        self.storage = Storage(checked_product(self.count, packed_size(&self.matrix))
+                               + self.spare_bytes())
         self.matrix.data = self.storage.data
         if self.matrix.format != FORMAT_FLOAT32 and matrices.itemsize == 2:
             copy_halves(self, matrices.view(np.uint16), taps)
         elif matrices.size:
             pack_floats(self, np.require(matrices, "f4", "A"), taps)
+
+    cdef int64_t spare_bytes(self) noexcept:
+        return 0
+
+    cdef void on_packed(self, int64_t index, float *values) noexcept nogil:
+        pass
 
     def layout(self):
         cdef Matrix m = self.matrix
@@ -208,41 +200,46 @@ cdef class FloatWeights(Packed):
 cdef copy_halves(FloatWeights weights, halves, int64_t taps):
     cdef Matrix m = weights.matrix
     shape = weights.count, panel_count(&m), taps, m.depth // taps, m.width
-    memory = np.frombuffer(weights.storage, np.uint16).reshape(weights.count, -1)
+    memory = np.frombuffer(weights.storage, np.uint16, weights.count * packed_size(&m) // 2)
+    memory = memory.reshape(weights.count, -1)
     panels = memory[:, :panel_count(&m) * m.depth * m.width].reshape(shape)
     by_tap = halves.reshape(weights.count, -1, taps, m.columns).swapaxes(1, 2)
+    cdef cnp.ndarray wide = np.empty(m.depth * m.width, np.float32)
+    cdef int64_t index
     panels[:, panel_count(&m) - 1] = 0
     for index in range(panel_count(&m)):
         columns = by_tap[..., index * m.width:(index + 1) * m.width]
         panels[:, index, :, :, :columns.shape[3]] = columns
+        if weights.spare_bytes():
+            with nogil:
+                ops.widen(<float *>wide.data, <const uint16_t *>weights_at(&m, index, 0),
+                          m.depth * m.width, <Format>m.format)
+                weights.on_packed(index, <float *>wide.data)
 
 
 cdef pack_floats(FloatWeights weights, cnp.ndarray matrices, int64_t taps):
-    cdef Matrix matrix = weights.matrix
-    cdef int64_t index, k_stride = matrices.strides[1] // 4, n_stride = matrices.strides[2] // 4
+    cdef Matrix matrix = weights.matrix, panel
+    cdef int64_t k_stride = matrices.strides[1] // 4, n_stride = matrices.strides[2] // 4
+    cdef int64_t group, index
     cdef bint narrows = matrix.format != FORMAT_FLOAT32
     cdef cnp.ndarray wide = np.empty(narrows * matrix.depth * matrix.width, np.float32)
     cdef const float *source
-    for index in range(weights.count):
-        source = <const float *>(matrices.data + index * matrices.strides[0])
-        with nogil:
-            if narrows:
-                pack_narrow(&matrix, source, k_stride, n_stride, taps, <float *>wide.data)
-            else:
-                pack(&matrix, source, k_stride, n_stride, taps)
-        matrix.data = <char *>matrix.data + packed_size(&matrix)
-
-
-cdef void pack_narrow(const Matrix *matrix, const float *source, int64_t k_stride, int64_t n_stride,
-                      int64_t taps, float *wide) noexcept nogil:
-    """`wide` has room for one panel."""
-    cdef int64_t index, count = matrix.depth * matrix.width
-    cdef Matrix panel
-    for index in range(panel_count(matrix)):
-        panel = panels_of(matrix, index, index + 1)
-        ops.pack(wide, matrix.width, source + index * matrix.width * n_stride, k_stride, n_stride,
-                 matrix.depth, panel.columns, taps)
-        ops.narrow(<uint16_t *>panel.data, wide, count, <Format>matrix.format)
+    cdef float *values
+    with nogil:
+        for group in range(weights.count):
+            source = <const float *>(matrices.data + group * matrices.strides[0])
+            for index in range(panel_count(&matrix)):
+                panel = panels_of(&matrix, index, index + 1)
+                values = <float *>(<void *>wide.data if narrows else panel.data)
+                ops.pack(values, stored_width(&matrix, panel.columns),
+                         source + index * matrix.width * n_stride, k_stride, n_stride, matrix.depth,
+                         panel.columns, taps)
+                if narrows:
+                    ops.narrow(<uint16_t *>panel.data, values, matrix.depth * matrix.width,
+                               <Format>matrix.format)
+                if group == 0:
+                    weights.on_packed(index, values)
+            matrix.data = <char *>matrix.data + packed_size(&matrix)
 
 
 cdef void round_to_bfloat16(void *to, const float *values, int64_t count) noexcept nogil:
@@ -254,7 +251,11 @@ cdef void round_to_bfloat16(void *to, const float *values, int64_t count) noexce
 cdef Product product(const float *a, int64_t a_stride, int64_t rows, const Matrix *b, float *c,
                      int64_t c_stride) noexcept nogil:
     return Product(a, a_stride, rows, b[0], c, c_stride, NULL, NULL, NULL, 0, NULL, NULL, 1, 1, 0,
-                   NULL)
+                   NULL, NULL, False)
+
+
+cdef int64_t scratch_size(const Matrix *b, int64_t rows, int threads) noexcept nogil:
+    return threads * b.driver_scratch(b, rows) if b.driver_scratch != NULL else 0
 
 
 cdef struct Schedule:
@@ -289,7 +290,12 @@ cdef Schedule schedule(const Product *p, int threads) noexcept nogil:
     if p.locate != NULL:
         most = min(TABLE_ENTRIES // p.taps, A_FLOATS // (t.tap_depth + 1))
         rows = min(rows, max(most, 2 * ROW_STEP))
-        t.slab = t.tap_depth * even_part(p.taps, TABLE_ENTRIES // (rows + ROW_STEP))
+        t.slab = t.tap_depth * even_part(
+            p.taps, TABLE_ENTRIES // ((MAX_ROWS if p.deterministic else rows) + ROW_STEP)
+        )
+    elif p.deterministic:
+        t.slab = round_up(even_part(t.slab, A_FLOATS // MIN_ROWS), 16)
+        rows = min(rows, A_FLOATS // (t.slab + 1))
     elif panels > 1 and rows * t.slab > A_FLOATS:
         # Fewer rows first: cutting the depth sends the sums through memory.
         rows = even_part(p.rows, min(rows, max(A_FLOATS // t.slab, MIN_ROWS) * 9 // 8))
@@ -337,7 +343,8 @@ cdef void run_task(void *context, int64_t task, int worker) noexcept nogil:
     cdef float small[WIDENED_FLOATS + 16]
     cdef void *large = NULL
     # Many rows gain more from long blocks than from having the widened weights in the L1 cache.
-    if t.product.b.format != FORMAT_FLOAT32 and t.tiling.rows > 2 * ROW_STEP * t.tiling.row_blocks:
+    if (t.product.b.format != FORMAT_FLOAT32 and not t.product.deterministic
+            and t.tiling.rows > 2 * ROW_STEP * t.tiling.row_blocks):
         large = malloc(4 * BLOCK_FLOATS + 64)
     space.widened = <float *>round_up(<int64_t>(large if large != NULL else <void *>&small[0]), 64)
     space.widened_floats = BLOCK_FLOATS if large != NULL else WIDENED_FLOATS
@@ -359,6 +366,7 @@ cdef void run_piece(const Schedule *t, const Piece *piece, Workspace *space) noe
     matrix.data = <char *>matrix.data + group * packed_size(&matrix)
     panel.rows, panel.a_stride, panel.c_stride = rows, p.a_stride, p.c_stride
     panel.ahead, panel.is_cold, ahead.count, ahead.pace = &ahead, not t.resident, 0, 0
+    panel.in_order = p.deterministic
     while True:
         end = min(begin + t.slab, p.b.depth)
         if p.locate != NULL and end > begin:
@@ -388,21 +396,24 @@ cdef void run_piece(const Schedule *t, const Piece *piece, Workspace *space) noe
 cdef void fetch_next_rows(const Schedule *t, Lookahead *ahead, const float **table, int64_t row,
                           int64_t rows, int64_t work) noexcept nogil:
     cdef const Product *p = t.product
-    cdef int64_t after = (row + rows) * p.c_stride
+    fetch_rows(ahead, p, row + rows, rows, work)
+    if p.locate != NULL and p.a_stride:  # the last tap is the one that meets each pixel first
+        look_ahead(ahead, table[t.slab // t.tap_depth * rows - 1], rows * p.a_stride, work)
+
+
+cdef void fetch_rows(Lookahead *ahead, const Product *p, int64_t row, int64_t rows,
+                     int64_t work) noexcept nogil:
     cdef const float *residual = p.addend
-    cdef const float **last_tap = table + (t.slab // t.tap_depth - 1) * rows
     if p.epilogue != NULL and p.epilogue.residual != NULL:
         residual = p.epilogue.residual + p.first_row * p.c_stride
-    look_ahead(ahead, p.c + after, rows * p.c_stride, work)
+    look_ahead(ahead, p.c + row * p.c_stride, rows * p.c_stride, work)
     if residual != NULL and residual != p.c:
-        look_ahead(ahead, residual + after, rows * p.c_stride, work)
+        look_ahead(ahead, residual + row * p.c_stride, rows * p.c_stride, work)
     if p.locate == NULL:
-        look_ahead(ahead, p.a + (row + rows) * p.a_stride, rows * p.a_stride, work)
-    elif p.a_stride:  # the last tap is the one that meets each pixel first
-        look_ahead(ahead, last_tap[rows - 1], rows * p.a_stride, work)
+        look_ahead(ahead, p.a + row * p.a_stride, rows * p.a_stride, work)
 
 
-cdef inline const char *weights_at(const Matrix *matrix, int64_t index, int64_t k) noexcept nogil:
+cdef const char *weights_at(const Matrix *matrix, int64_t index, int64_t k) noexcept nogil:
     cdef Matrix part = panels_of(matrix, index, index + 1)
     return <const char *>part.data + k * stored_width(&part, part.columns) * element_bytes(&part)
 
@@ -417,9 +428,10 @@ cdef void run_panel(const Schedule *t, Panel *panel, const Matrix *part, Workspa
     cdef int64_t width = stored_width(part, part.columns), row_bytes = width * element_bytes(part)
     cdef bint whole = round_up(part.columns, ops.lanes) == width
     cdef bint widens = part.format != FORMAT_FLOAT32 and (panel.rows > ops.tile_rows or not whole)
-    cdef int64_t limit = (space.widened_floats if widens else BLOCK_FLOATS) // width
-    cdef int64_t k = begin, length, within, i, offset = row * p.c_stride + column
-    panel.c, panel.columns = p.c + offset, part.columns
+    cdef bint is_short = widens or (p.deterministic and part.format != FORMAT_FLOAT32)
+    cdef int64_t limit = (space.widened_floats if is_short else BLOCK_FLOATS) // width
+    cdef int64_t k = begin, length, within, i
+    panel.columns, panel.scales = part.columns, part.scales
     while True:
         if p.locate == NULL or end == 0:
             panel.table, panel.a = NULL, p.a + row * p.a_stride + group * p.group_step + k
@@ -451,15 +463,8 @@ cdef void run_panel(const Schedule *t, Panel *panel, const Matrix *part, Workspa
                               panel.format)
             panel.b, panel.format = widened, FORMAT_FLOAT32
 
-        panel.bias, panel.addend, panel.low, panel.high = NULL, panel.c, -INFINITY, INFINITY
-        if k == 0:
-            panel.bias = p.bias + column if p.bias != NULL else NULL
-            panel.addend = p.addend + offset if p.addend != NULL else NULL
-            if epilogue != NULL and epilogue.residual != NULL:
-                panel.addend = epilogue.residual + p.first_row * p.c_stride + offset
+        aim_panel(panel, p, row, column, k, k + length)
         k += length
-        if k == part.depth and epilogue != NULL:
-            panel.low, panel.high = epilogue.low, epilogue.high
         if part.bfloat16:
             bfloat16_ops.panel(panel)
         elif part.width == 1:
@@ -473,28 +478,53 @@ cdef void run_panel(const Schedule *t, Panel *panel, const Matrix *part, Workspa
                       panel.columns)
 
 
+cdef void aim_panel(Panel *panel, const Product *p, int64_t row, int64_t column, int64_t begin,
+                    int64_t end) noexcept nogil:
+    cdef int64_t offset = row * p.c_stride + column
+    panel.c = p.c + offset
+    panel.bias, panel.addend, panel.low, panel.high = NULL, panel.c, -INFINITY, INFINITY
+    if begin == 0:
+        panel.bias = p.bias + column if p.bias != NULL else NULL
+        panel.addend = p.addend + offset if p.addend != NULL else NULL
+        if p.epilogue != NULL and p.epilogue.residual != NULL:
+            panel.addend = p.epilogue.residual + p.first_row * p.c_stride + offset
+    if end == p.b.depth and p.epilogue != NULL:
+        panel.low, panel.high = p.epilogue.low, p.epilogue.high
+
+
+cdef void run_plain_panel(const Panel *panel) noexcept nogil:
+    ops.panel(panel)
+
+
 cdef void multiply(const Call *call, const Product *p) noexcept nogil:
-    cdef Schedule t
     if p.rows and p.b.columns:
-        t = schedule(p, call.threads)
-        parallel_for(call, t.tiling.tasks, run_task, &t)
+        if p.b.driver != NULL:
+            p.b.driver(call, p)
+        else:
+            multiply_plainly(call, p)
 
 
 cdef void multiply_alone(const Product *p) noexcept nogil:
-    cdef Schedule t
-    if p.rows and p.b.columns:
-        t = schedule(p, 1)
+    multiply(NULL, p)
+
+
+cdef void multiply_plainly(const Call *call, const Product *p) noexcept nogil:
+    cdef Schedule t = schedule(p, call.threads if call != NULL else 1)
+    if t.tiling.tasks == 1 or call == NULL:
         run_task(&t, 0, 0)
+    else:
+        parallel_for(call, t.tiling.tasks, run_task, &t)
 
 
 cdef void multiply_series(const float *a, int64_t a_stride, int64_t a_step, int64_t rows,
                           const Matrix *b, float *c, int64_t c_step, int64_t count,
-                          Lookahead *ahead, bint is_cold) noexcept nogil:
+                          Lookahead *ahead, bint is_cold, bint in_order=False) noexcept nogil:
     cdef int64_t index, width = stored_width(b, b.columns), size = b.depth * width
     cdef int ranges
     cdef float pace = ahead.pace
     cdef Panel panel
-    panel.table, panel.bias, panel.addend = NULL, NULL, NULL
+    panel.table, panel.scales, panel.bias, panel.addend = NULL, NULL, NULL, NULL
+    panel.in_order = in_order
     panel.a_stride, panel.taps, panel.depth, panel.rows = a_stride, 1, b.depth, rows
     panel.format, panel.columns, panel.c_stride = FORMAT_FLOAT32, width, b.width
     panel.low, panel.high, panel.ahead, panel.is_cold = -INFINITY, INFINITY, ahead, is_cold

@@ -8,7 +8,7 @@ from ortpy._kernels.runtime.core cimport (
 )
 from ortpy._kernels.gemm.float_gemm cimport (
     Matrix, Product, FloatWeights, layout, multiply, multiply_alone, pack, packed_size, panel_count,
-    panels_of, product, round_to_bfloat16,
+    panels_of, product, round_to_bfloat16, scratch_size,
 )
 
 from ortpy._kernels import errors
@@ -42,6 +42,7 @@ cdef int shape_result(Call *call, const Tensor *a, const Tensor *bias,
         if bias.size != b.columns:
             with gil:
                 raise errors.InvalidArgument("the bias needs one value for each column")
+    call.scratch_size = scratch_size(b, span(a, 0, a.rank - 1), call.threads)
     return set_shape(call.outputs[0], FLOAT32, shaped.rank, shaped.shape)
 
 
@@ -64,6 +65,7 @@ cdef class Linear(Kernel):
         cdef Product p = product(<float *>a.data, b.depth, span(a, 0, a.rank - 1), b,
                                  <float *>call.outputs[0].data, b.columns)
         p.bias, p.epilogue = <float *>bias.data if bias != NULL else NULL, call.epilogue
+        p.scratch = call.scratch
         multiply(call, &p)
         return 0
 
@@ -107,7 +109,7 @@ cdef class JoinedLinear(Linear):
         cdef Parts parts = Parts(call.inputs + 1, self.piece)
         cdef Product p = product(NULL, 0, call.outputs[0].size // b.columns, b,
                                  <float *>call.outputs[0].data, b.columns)
-        p.bias, p.epilogue = <float *>call.inputs[0].data, call.epilogue
+        p.bias, p.epilogue, p.scratch = <float *>call.inputs[0].data, call.epilogue, call.scratch
         p.locate, p.locator_context, p.taps = locate_pieces, &parts, b.depth // self.piece
         multiply(call, &p)
         return 0
@@ -262,8 +264,8 @@ cdef void pack_panels(void *context, int64_t begin, int64_t end, int worker) noe
     pack(&part, plan.source + begin * part.width * plan.n_stride, plan.k_stride, plan.n_stride, 1)
 
 
-cdef inline void multiply_plainly(const Batches *plan, const Product *p,
-                                  const float *b) noexcept nogil:
+cdef inline void multiply_tiny(const Batches *plan, const Product *p,
+                              const float *b) noexcept nogil:
     cdef int64_t row, column, k
     cdef float total
     for row in range(p.rows):
@@ -285,7 +287,7 @@ cdef void multiply_batches(void *context, int64_t begin, int64_t end, int worker
     for index in range(begin, end):
         p = batch_product(plan, &packed, index, &source)
         if p.rows * packed.depth * packed.columns <= TINY_PRODUCT:
-            multiply_plainly(plan, &p, source)
+            multiply_tiny(plan, &p, source)
             continue
         if source != held:
             pack(&packed, source, plan.k_stride, plan.n_stride, 1)

@@ -12,6 +12,7 @@ def kernel_class(name: str) -> Any:
 
 # The subclasses of Packed.
 PACKED = {
+    "BalancedWeights",
     "FloatWeights",
     "IntegerWeights",
     "NBitsWeights",
@@ -26,6 +27,7 @@ MODULES = {
     "ArgExtreme": "tensor.reduce",
     "Attention": "attention.fused_attention",
     "AveragePool": "conv.pooling",
+    "BalancedWeights": "gemm.inner_product",
     "BitCast": "tensor.elementwise",
     "Blocks": "tensor.movement",
     "ByteProduct": "gemm.byte_product",

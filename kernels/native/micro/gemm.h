@@ -15,7 +15,7 @@ typedef struct {
     float pace;  // bytes for each row and step of the depth
 } Lookahead;
 
-// c[rows, columns] = clamp(a[rows, taps * depth] b + bias + addend)
+// c[rows, columns] = clamp(a[rows, taps * depth] b * scales + bias + addend)
 typedef struct {
     // Row r of a is at a + r * a_stride or, if there is a table, in `taps` pieces: piece t is at
     // table[t * rows + r] + a_offset.
@@ -28,11 +28,13 @@ typedef struct {
     int64_t rows;
     float *c;
     int64_t c_stride;
+    const float *scales;  // or NULL; one for each of the `width` columns
     const float *bias;    // or NULL
     const float *addend;  // or NULL; laid out like c, which it may be
     float low, high;
     Lookahead *ahead;
-    int is_cold;  // b comes from memory, and is worth reading in several streams if used only once
+    int is_cold;   // b comes from memory, and is worth reading in several streams if used only once
+    int in_order;  // each sum is taken in the order of the depth, however few the rows are
 } Panel;
 
 typedef struct {

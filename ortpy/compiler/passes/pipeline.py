@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ortpy.compiler.graph.ir import Graph
 from ortpy.compiler.passes.attention.recognise import absorb_around_attention, recognise_attention
-from ortpy.compiler.passes.cpu import concatenations, layout
+from ortpy.compiler.passes.cpu import concatenations, inner_product, layout
 from ortpy.compiler.passes.fuse import activations, linear, norms
 from ortpy.compiler.passes.fuse.chains import fuse_chains
 from ortpy.compiler.passes.quantised.integer_kernels import fuse_quantised
@@ -56,4 +56,6 @@ def optimise(graph: Graph, tuning: Tuning) -> None:
         multiply_in_bfloat16(graph)
     rewrite(graph, concatenations.rules)
     merge_duplicates(graph)
+    if tuning.winograd and not tuning.deterministic and inner_product.has_spare_adders():
+        inner_product.use_spare_adders(graph)
     fuse_chains(graph)

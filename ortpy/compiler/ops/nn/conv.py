@@ -159,6 +159,7 @@ def conv_channels_last(
     winograd: int = 0,
     input_slope: float = 1.0,
     bfloat16: int = 0,
+    balanced: int = 0,
     node: Node,
 ) -> Recipe | Lowered:
     """Weights keep ONNX's layout. An `input_slope` applies a leaky ReLU to the input.
@@ -252,6 +253,8 @@ def _pack_as_matrices(node: Node, weights: Constant) -> list[Recipe]:
     matrices = weights.shared(
         ("by group", groups), lambda: weights.rearranged(by_group, (groups, depth, outputs))
     )
+    if node.attrs["balanced"]:
+        return [float_weights(matrices, balanced=1, taps=taps)]
     may_transform = bool(node.attrs["winograd"]) and taps > 1 and not bfloat16
     direct = float_weights(
         matrices, taps=taps, may_narrow=not may_transform, bfloat16=bool(bfloat16)

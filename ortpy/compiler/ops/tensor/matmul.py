@@ -30,8 +30,11 @@ def is_weight_matrix(value: Value) -> bool:
     return value.constant is not None and value.dtype == FLOAT32 and value.rank == 2
 
 
-def float_weights(matrices: Constant | None, **settings: Any) -> Recipe:
+def float_weights(matrices: Constant | None, balanced: int = 0, **settings: Any) -> Recipe:
+    """`balanced` weights are multiplied by Winograd's inner product."""
     assert matrices is not None
+    if balanced:
+        return kernels.BalancedWeights(matrices.narrow or matrices, settings.get("taps", 1))
     return kernels.FloatWeights(matrices.narrow or matrices, **settings)
 
 
@@ -54,9 +57,11 @@ def mat_mul_transposed(a: Value, b: Value, *, transposes_b: int = 1) -> Recipe:
 
 
 @operator(domain=INTERNAL, facts=product_facts, takes_epilogue=True)
-def linear(a: Value, weights: Value, bias: Value | None = None, *, bfloat16: int = 0) -> Lowered:
+def linear(
+    a: Value, weights: Value, bias: Value | None = None, *, bfloat16: int = 0, balanced: int = 0
+) -> Lowered:
     """A product with a constant float32 matrix. If `bfloat16`, both hold pairs of bfloat16."""
-    packed = float_weights(weights.constant, bfloat16=bool(bfloat16))
+    packed = float_weights(weights.constant, balanced, bfloat16=bool(bfloat16))
     return Lowered(kernels.Linear(packed), [a] if bias is None else [a, bias])
 
 
@@ -66,9 +71,12 @@ def joined_facts(node: Node) -> Fact:
 
 
 @operator(domain=INTERNAL, facts=joined_facts, takes_epilogue=True)
-def joined_linear(weights: Value, bias: Value, *parts: Value, piece: int) -> Lowered:
+def joined_linear(
+    weights: Value, bias: Value, *parts: Value, piece: int, balanced: int = 0
+) -> Lowered:
     """Linear over the parts side by side, whose widths are multiples of `piece`."""
-    return Lowered(kernels.JoinedLinear(float_weights(weights.constant), piece), [bias, *parts])
+    packed = float_weights(weights.constant, balanced)
+    return Lowered(kernels.JoinedLinear(packed, piece), [bias, *parts])
 
 
 def bfloat16_facts(node: Node) -> Fact:
