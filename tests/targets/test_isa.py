@@ -18,8 +18,8 @@ INTEGER_TESTS = [
 KERNEL_TESTS = [
     "ops/attention/test_attention.py",
     *(f"ops/nn/test_{name}.py" for name in ("conv", "norm", "pooling", "recurrent", "resize")),
-    *(f"ops/tensor/test_{name}.py" for name in ("elementwise", "indexing", "matmul")),
-    *(f"ops/tensor/test_{name}.py" for name in ("movement", "reduce", "sampling")),
+    *(f"ops/tensor/test_{name}.py" for name in ("elementwise", "inner_product", "matmul")),
+    *(f"ops/tensor/test_{name}.py" for name in ("indexing", "movement", "reduce", "sampling")),
     "ops/text/test_searches.py",
     *(f"passes/test_{name}.py" for name in ("chains", "layout", "linear")),
     *INTEGER_TESTS,
