@@ -1,7 +1,7 @@
-# distutils: sources = kernels/native/typed_loops.c
+# distutils: sources = kernels/native/micro/typed_loops.c
 """Single elementwise operators over any element type, and casts."""
 
-from libc.stdint cimport int64_t, uint16_t
+from libc.stdint cimport uint16_t
 from libc.string cimport strcmp
 
 from ortpy._kernels.tensor.broadcast cimport (
@@ -10,30 +10,45 @@ from ortpy._kernels.tensor.broadcast cimport (
 )
 from ortpy._kernels.tensor.chain cimport BLOCK, Chain, pointwise_ops
 from ortpy._kernels.runtime.core cimport (
-    BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, LAST_ELEMENT_TYPE, STRING, Call, Kernel, Tensor,
-    ceil_div, describe, expect_tensor, expect_type, item_size, parallel_ranges, retain, reuse,
-    same_shape, set_shape, share, type_name,
+    BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, LAST_ELEMENT_TYPE, STRING, Call, Isa, Kernel, Tensor,
+    active_isa, ceil_div, describe, expect_tensor, expect_type, item_size, parallel_ranges, retain,
+    reuse, same_shape, set_shape, share, type_name,
 )
 
 from ortpy._kernels import errors
 
 
-cdef extern from "typed_loops.h" nogil:
-    ctypedef int (*TypedLoop)(void *y, const void **operands, int64_t count) noexcept nogil
+cdef extern from "micro/typed_loops.h" nogil:
     ctypedef void (*CastLoop)(void *y, const void *x, int64_t count) noexcept nogil
+    enum:
+        NUMERIC_TYPES
     ctypedef struct TypedEntry:
         const char *name
-        int dtype
+        int dtypes
         TypedLoop loop
-    const TypedEntry *typed_entries
-    TypedLoop select_loop(int item_size)
-    CastLoop cast_loop(int source, int target)
+    ctypedef struct TypedOps:
+        const TypedEntry *entries
+        TypedLoop selections[17]
+        CastLoop casts[NUMERIC_TYPES][NUMERIC_TYPES]
+    const TypedOps *typed_loops_for(Isa isa)
 
 
 cdef enum:
     MAX_OPERANDS = 3
 
-cdef double TYPED_COST = 0.5, CAST_COST = 0.25  # nanoseconds an element
+cdef const TypedOps *ops = typed_loops_for(active_isa())
+cdef double TYPED_COST = 0.4, CAST_COST = 0.2  # nanoseconds an element
+
+
+cdef TypedLoop typed_loop(const char *name, int dtype) noexcept nogil:
+    cdef const TypedEntry *entry = ops.entries
+    while entry.name != NULL and (not (entry.dtypes >> dtype) & 1 or strcmp(entry.name, name)):
+        entry += 1
+    return entry.loop
+
+
+cdef inline CastLoop cast_loop(unsigned source, unsigned target) noexcept nogil:
+    return ops.casts[source][target] if max(source, target) < <unsigned>NUMERIC_TYPES else NULL
 
 
 cdef struct Job:
@@ -57,7 +72,7 @@ cdef class Elementwise(Kernel):
     cdef bint gives_bool
 
     def __init__(self, str name, numbers, bint gives_bool, Chain chain):
-        cdef const TypedEntry *entry = typed_entries
+        cdef const TypedEntry *entry = ops.entries
         cdef bytes key = name.encode()
         cdef int i
         self.name, self.numbers = name, tuple(numbers)
@@ -69,10 +84,12 @@ cdef class Elementwise(Kernel):
         if name == "Where":
             self.first_value = 1
             for i in range(FLOAT32, LAST_ELEMENT_TYPE + 1):
-                self.loops[i] = select_loop(item_size(i))
+                self.loops[i] = ops.selections[item_size(i)]
         while entry.name != NULL:
-            if strcmp(key, entry.name) == 0 and (entry.dtype == FLOAT64 or not numbers):
-                self.loops[entry.dtype] = entry.loop
+            if strcmp(key, entry.name) == 0:
+                for i in range(NUMERIC_TYPES):
+                    if (entry.dtypes >> i) & 1 and (i == FLOAT64 or not numbers):
+                        self.loops[i] = entry.loop
             entry += 1
 
     cdef int prepare(self, Call *call) except -1 nogil:
@@ -201,7 +218,6 @@ cdef void cast_range(void *context, int64_t begin, int64_t end, int worker) noex
         begin += count
 
 
-# If one type is a 16-bit float, the other must be float32.
 cdef void convert(void *y, int target, const void *x, int source, int64_t count) noexcept nogil:
     if source == FLOAT16:
         pointwise_ops().widen_float16(<float *>y, <const uint16_t *>x, count)

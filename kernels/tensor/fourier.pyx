@@ -12,7 +12,7 @@ from ortpy._kernels.runtime.core cimport (
     FLOAT32, FLOAT64, MAX_RANK, Call, Kernel, Tensor, checked_axis, checked_product, describe,
     expect_rank, expect_type, optional_input, parallel_ranges, read_integer, set_shape, span,
 )
-from ortpy._kernels.tensor.lines cimport narrow, widen
+from ortpy._kernels.tensor.reals cimport load_real, store_real
 
 from ortpy._kernels import errors
 
@@ -311,24 +311,21 @@ cdef void load_signal(const Job *job, int64_t first, Complex *signal) noexcept n
     cdef int64_t length = job.transform.length, parts = job.parts, part, i
     cdef bint is_half = job.inverse and job.onesided
     cdef int64_t count = min(job.samples, length // 2 + 1 if is_half else length)
-    cdef double *values = <double *>(signal + job.transform.padded)
+    cdef double value
     memset(signal, 0, job.transform.padded * sizeof(Complex))
-    if job.window != NULL:
-        widen(job.window.dtype, job.window.data, 0, 1, count, values + count)
     for part in range(parts):
-        widen(job.x.dtype, job.x.data, first * parts + part, job.inner * parts, count, values)
-        for i in range(count if job.window != NULL else 0):
-            values[i] *= values[count + i]
         for i in range(count):
-            (<double *>signal)[2 * i + part] = -values[i] if part and job.inverse else values[i]
+            value = load_real(job.x.data, job.x.dtype, (first + i * job.inner) * parts + part)
+            if job.window != NULL:
+                value *= load_real(job.window.data, job.window.dtype, i)
+            (<double *>signal)[2 * i + part] = -value if part and job.inverse else value
     for i in range(1, (length + 1) // 2 if is_half else 0):
         signal[length - i] = conjugate(signal[i])
 
 
 cdef void store_signal(const Job *job, int64_t first, const Complex *signal) noexcept nogil:
-    cdef int64_t parts = job.y.shape[job.y.rank - 1], i
-    if parts == 2 and job.inner == 1:
-        narrow(job.y.dtype, job.y.data, 2 * first, 1, 2 * job.bins, signal)
-    else:
+    cdef int64_t parts = job.y.shape[job.y.rank - 1], part, i
+    for part in range(parts):
         for i in range(job.bins):
-            narrow(job.y.dtype, job.y.data, (first + i * job.inner) * parts, 1, parts, signal + i)
+            store_real(job.y.data, job.y.dtype, (first + i * job.inner) * parts + part,
+                       (<const double *>signal)[2 * i + part])

@@ -1,46 +1,30 @@
-# distutils: sources = kernels/native/micro/reduce.c
-"""The Reduce operators, ArgMax and ArgMin.
+"""The Reduce operators.
 
 A reduction is a series of passes, each over one run of neighbouring axes. A long run is cut into
 segments whose results the next pass folds, which bounds rounding error and gives threads work. The
 cuts depend on the shape alone, so the result does not depend on the number of threads.
+
+Values are folded in a working type, to which the first pass converts them a tile at a time.
 """
 
-from libc.math cimport INFINITY, log, sqrt
-from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from ortpy._kernels.runtime.core cimport (
-    BOOL, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, MAX_RANK, UINT64, Call, Isa, Kernel, Tensor,
-    active_isa, ceil_div, checked_axis, item_size, optional_input, parallel_ranges, read_integers,
-    round_up, set_shape,
+    BOOL, FLOAT32, FLOAT64, INT64, MAX_RANK, UINT8, UINT64, Call, Kernel, Tensor, ceil_div,
+    checked_axis, item_size, optional_input, parallel_ranges, read_integers, round_up, set_shape,
 )
+from ortpy._kernels.tensor.elementwise cimport TypedLoop, apply, convert, typed_loop
 from ortpy._kernels.tensor.lines cimport (
-    Lines, Wide, expect_numbers, is_nan, line_start, lines_along, log_add_exp, narrow, wide_type,
-    widen,
+    LOG_SUM_EXP, MAX_FOLD_WIDTH, MAXIMUM, MINIMUM, PRODUCT, SUM, SUM_ABS, SUM_SQUARE, TILE, Fold,
+    Lines, ReduceOps, TypedLineOps, are_short, expect_numbers, float_line_ops, rows_side_by_side,
+    run_on_columns, typed_line_ops, wide_type,
 )
-
-from ortpy._kernels import errors
-
-
-cdef extern from "micro/reduce.h" nogil:
-    ctypedef enum Fold:
-        SUM, SUM_ABS, SUM_SQUARE, PRODUCT, MAXIMUM, MINIMUM, LOG_SUM_EXP
-    enum:
-        MAX_FOLD_WIDTH
-    ctypedef struct ReduceOps:
-        void (*rows)(Fold, const float *, int64_t, int64_t, float *) noexcept nogil
-        void (*columns)(Fold, const float *, int64_t, int64_t, int64_t, float *) noexcept nogil
-        void (*divide)(float *, int64_t, float) noexcept nogil
-        void (*row_extremes)(const float *, int64_t, int64_t, bint, bint, int64_t *) noexcept nogil
-        void (*column_extremes)(const float *, int32_t, int64_t, int64_t, bint, bint,
-                                int64_t *) noexcept nogil
-    const ReduceOps *reduce_for(Isa isa)
 
 
 cdef enum:
     ROW_SEGMENT = 16384
     COLUMN_SEGMENT = 256
-    CHUNK = 256  # values widened at a time
+    CONVERTED_WIDTH = 192
     MAX_PASSES = 24
 
 cdef enum Finish:
@@ -53,23 +37,30 @@ KINDS = {
     "LogSumExp": (LOG_SUM_EXP, AS_IT_IS),
 }
 
-cdef const ReduceOps *ops = reduce_for(active_isa())
+cdef const ReduceOps *float_ops = float_line_ops()
+cdef const TypedLineOps *typed_ops = typed_line_ops()
+cdef TypedLoop take_roots = typed_loop("Sqrt", FLOAT64)
+cdef TypedLoop take_logarithms = typed_loop("Log", FLOAT64)
+cdef TypedLoop divide_reals = typed_loop("Div", FLOAT64)
+cdef TypedLoop divide_signed = typed_loop("Div", INT64)
+cdef TypedLoop divide_unsigned = typed_loop("Div", UINT64)
 
 
 # Folds [outer, length, inner] to [outer, segments, inner].
 cdef struct Pass:
     Lines lines
-    int64_t segment, segments, width, blocks
+    int64_t segment, segments
+    int64_t width  # of a task's columns
     Fold fold
     Finish finish
     int64_t count  # what a mean divides by
     int source_type, target_type, working_type
-    const void *source
-    void *target
+    const char *source
+    char *target
 
 
 cdef struct Plan:
-    int count
+    int count, source_type, working_type
     int64_t half_scratch
     Pass passes[MAX_PASSES]
 
@@ -102,36 +93,40 @@ cdef class Reduce(Kernel):
                 rank += 1
         set_shape(call.outputs[0], x.dtype, rank, shape)
         if call.outputs[0].size:
+            plan.source_type = UINT8 if x.dtype == BOOL else x.dtype
+            plan.working_type = self.working_type(plan.source_type, x.size == 0)
             plan_passes(plan, x, reduced, call.outputs[0].size)
             call.scratch_size = plan.half_scratch * min(plan.count - 1, 2)
         return 0
 
+    cdef int working_type(self, int dtype, bint is_empty) noexcept nogil:
+        if dtype == FLOAT32:
+            return FLOAT64 if is_empty else FLOAT32  # whose loops need at least one value
+        if self.fold == LOG_SUM_EXP or self.finish == ROOT or self.finish == LOGARITHM:
+            return FLOAT64
+        return dtype if self.fold == MAXIMUM or self.fold == MINIMUM else wide_type(dtype)
+
     cdef int run(self, Call *call) except -1 nogil:
         cdef Tensor *x = call.inputs[0]
         cdef Plan *plan = <Plan *>call.plan
-        cdef bint is_vectorised = x.dtype == FLOAT32 and x.size > 0
-        cdef int working = wide_type(x.dtype)
         cdef Pass *step
         cdef int i
-        if self.fold == LOG_SUM_EXP or self.finish == ROOT or self.finish == LOGARITHM:
-            working = FLOAT64
         for i in range(plan.count):
             step = &plan.passes[i]
-            step.fold, step.finish, step.working_type = self.fold, AS_IT_IS, working
-            step.source, step.source_type = x.data, x.dtype
-            if i > 0:
-                step.source = plan.passes[i - 1].target
-                step.source_type = plan.passes[i - 1].target_type
-                if self.fold == SUM_ABS or self.fold == SUM_SQUARE:
-                    step.fold = SUM
+            step.fold = fold_of_totals(self.fold) if i else self.fold
+            step.source = plan.passes[i - 1].target if i else <char *>x.data
             if i == plan.count - 1:
-                step.target, step.target_type = call.outputs[0].data, x.dtype
+                step.target, step.target_type = <char *>call.outputs[0].data, x.dtype
                 step.finish, step.count = self.finish, x.size // call.outputs[0].size
             else:
                 step.target = call.scratch + i % 2 * plan.half_scratch
-                step.target_type = FLOAT32 if is_vectorised else working
-            run_pass(call, step, is_vectorised)
+                step.finish, step.target_type = AS_IT_IS, plan.working_type
+            run_pass(call, step)
         return 0
+
+
+cdef inline Fold fold_of_totals(Fold fold) noexcept nogil:
+    return SUM if fold == SUM_ABS or fold == SUM_SQUARE else fold
 
 
 cdef void plan_passes(Plan *plan, const Tensor *x, int reduced, int64_t results) noexcept nogil:
@@ -154,257 +149,180 @@ cdef void plan_passes(Plan *plan, const Tensor *x, int reduced, int64_t results)
 
 
 cdef void add_passes(Plan *plan, int64_t outer, int64_t length, int64_t inner) noexcept nogil:
+    cdef int item = item_size(plan.working_type)
     cdef Pass *step
     while True:
         step = &plan.passes[plan.count]
-        plan.count += 1
-        step.lines.outer, step.lines.length, step.lines.inner = outer, length, inner
-        step.segment = ROW_SEGMENT if inner == 1 else COLUMN_SEGMENT
+        step.lines, step.working_type = Lines(outer, length, inner), plan.working_type
+        step.source_type = plan.working_type if plan.count else plan.source_type
+        if step.source_type != step.working_type:
+            step.width = min(inner, <int64_t>CONVERTED_WIDTH)
+            step.segment = TILE // step.width
+        elif inner == 1:
+            step.width, step.segment = 1, ROW_SEGMENT
+        else:
+            step.width = min(inner, <int64_t>MAX_FOLD_WIDTH)
+            step.segment = COLUMN_SEGMENT * rows_side_by_side(length, inner, item)
         step.segments = length = max(ceil_div(length, step.segment), 1)
-        plan.half_scratch = max(plan.half_scratch, round_up(8 * outer * length * inner, 64))
+        plan.half_scratch = max(plan.half_scratch, round_up(item * outer * length * inner, 64))
+        plan.count += 1
         if length == 1:
             return
 
 
-cdef void run_pass(const Call *call, Pass *step, bint is_vectorised) noexcept nogil:
-    cdef Lines *lines = &step.lines
-    step.width = min(lines.inner, <int64_t>MAX_FOLD_WIDTH if is_vectorised else <int64_t>CHUNK)
-    step.blocks = ceil_div(lines.inner, step.width)
-    cdef int64_t tasks = lines.outer * step.segments * step.blocks
-    cdef double values = min(lines.length, step.segment) * step.width
+cdef inline int64_t longest_short_row(const Pass *step) noexcept nogil:
+    """Up to this length, copying rows into columns costs less than folding across a vector."""
     if step.fold == LOG_SUM_EXP:
-        values *= 8
-    if not is_vectorised:
-        parallel_ranges(call, tasks, 5 + values, fold_blocks, step)
+        return 24
+    if step.working_type == FLOAT32:
+        return 4  # its loop for rows turns those that are a little longer by itself
+    return 7 if step.working_type == FLOAT64 else 15 if item_size(step.source_type) > 2 else 48
+
+
+cdef void run_pass(const Call *call, Pass *step) noexcept nogil:
+    cdef Lines *lines = &step.lines
+    cdef double cost = 0.012 * item_size(step.working_type) * (8 if step.fold == LOG_SUM_EXP else 1)
+    if are_short(lines, longest_short_row(step)):
+        run_on_columns(call, lines, item_size(step.source_type), step.source, NULL, cost, fold_tile,
+                       step)
     elif lines.inner == 1 and step.segments == 1:
-        parallel_ranges(call, tasks, 1 + 0.05 * values, fold_float_rows, step)
+        parallel_ranges(call, lines.outer, 1 + cost * lines.length, fold_whole_rows, step)
     else:
-        parallel_ranges(call, tasks, 5 + 0.05 * values, fold_blocks, step)
+        parallel_ranges(call, lines.outer * step.segments * ceil_div(lines.inner, step.width),
+                        5 + cost * min(lines.length, step.segment) * step.width, fold_segments,
+                        step)
 
 
-cdef void fold_float_rows(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
-    cdef Pass *step = <Pass *>context
-    cdef int64_t length = step.lines.length
-    cdef float *y = <float *>step.target + begin
-    ops.rows(step.fold, <const float *>step.source + begin * length, end - begin, length, y)
-    finish_floats(step, y, end - begin)
+cdef void fold_tile(const void *context, void *tile, int64_t first, int64_t width) noexcept nogil:
+    cdef const Pass *step = <const Pass *>context
+    fold_block(step, <char *>tile, step.lines.length, width, width, 1, first)
 
 
-cdef void fold_blocks(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
-    cdef Pass *step = <Pass *>context
-    cdef int64_t inner = step.lines.inner
-    cdef int64_t task, band, column, row, length, width, source, target
-    cdef float *y
-    for task in range(begin, end):
-        band, column = task // step.blocks, task % step.blocks * step.width
-        row = band % step.segments * step.segment
-        length, width = min(step.segment, step.lines.length - row), min(step.width, inner - column)
-        source = (band // step.segments * step.lines.length + row) * inner + column
-        target = band * inner + column
-        if step.source_type == FLOAT32 and length > 0:
-            y = <float *>step.target + target
-            if inner == 1:
-                ops.rows(step.fold, <const float *>step.source + source, 1, length, y)
-            else:
-                ops.columns(step.fold, <const float *>step.source + source, length, inner, width, y)
-            finish_floats(step, y, width)
-        elif step.working_type == FLOAT64:
-            fold_wide(step, source, length, width, target, <double>0)
-        elif step.working_type == INT64:
-            fold_wide(step, source, length, width, target, <int64_t>0)
-        else:
-            fold_wide(step, source, length, width, target, <uint64_t>0)
-
-
-cdef inline void finish_floats(const Pass *step, float *y, int64_t count) noexcept nogil:
-    cdef int64_t i
-    if step.finish == MEAN:
-        ops.divide(y, count, step.count)
-    elif step.finish != AS_IT_IS:
-        for i in range(count):
-            y[i] = sqrt(y[i]) if step.finish == ROOT else log(y[i])
-
-
-# Every type but float32
-
-cdef void fold_wide(const Pass *step, int64_t source, int64_t length, int64_t width,
-                    int64_t target, Wide start) noexcept nogil:
-    cdef Wide totals[CHUNK]
-    cdef Wide values[CHUNK]
-    cdef int64_t i, row = 0, count
-    start = neutral(step.fold, step.target_type, start)
-    for i in range(width):
-        totals[i] = start
-    while row < length:
-        count = min(length - row, <int64_t>CHUNK) if step.lines.inner == 1 else width
-        load(step.source_type, step.source, source + row * step.lines.inner, count, values)
-        accumulate(step.fold, totals, step.lines.inner > 1, values, count)
-        row += count if step.lines.inner == 1 else 1
-    for i in range(width if step.finish != AS_IT_IS else 0):
-        if Wide is not double:
-            totals[i] = totals[i] // <Wide>max(step.count, 1)
-        elif step.finish == MEAN:
-            totals[i] = totals[i] / step.count
-        else:
-            totals[i] = sqrt(totals[i]) if step.finish == ROOT else log(totals[i])
-    if Wide is double and wide_type(step.target_type) != FLOAT64:
-        for i in range(width):
-            store_whole(step.target_type, step.target, target + i, totals[i])
-    else:
-        narrow(step.target_type, step.target, target, 1, width, totals)
-
-
-cdef void load(int dtype, const void *data, int64_t first, int64_t count,
-               Wide *values) noexcept nogil:
-    cdef int64_t whole[CHUNK]
-    cdef int64_t i
-    if Wide is double and wide_type(dtype) != FLOAT64:  # for a root or a logarithm
-        widen(dtype, data, first, 1, count, whole)
-        for i in range(count):
-            values[i] = <Wide><uint64_t>whole[i] if dtype == UINT64 else <Wide>whole[i]
-    else:
-        widen(dtype, data, first, 1, count, values)
-
-
-cdef void store_whole(int dtype, void *data, int64_t index, double value) noexcept nogil:
-    cdef uint64_t whole = 0
-    if -2.0**63 <= value < 2.0**64:
-        whole = <uint64_t><int64_t>value if value < 0 else <uint64_t>value
-    narrow(dtype, data, index, 1, 1, &whole)
-
-
-cdef Wide neutral(Fold fold, int dtype, Wide zero) noexcept nogil:
-    cdef bint is_signed = dtype == INT8 or dtype == INT16 or dtype == INT32 or dtype == INT64
-    cdef uint64_t highest = ~(<uint64_t>0) >> (64 - 8 * item_size(dtype) + is_signed)
-    if fold == MAXIMUM or fold == LOG_SUM_EXP:
-        if Wide is double:
-            return -INFINITY
-        else:
-            return <Wide>~highest if is_signed else zero
-    if fold == MINIMUM:
-        if Wide is double:
-            return INFINITY
-        else:
-            return 1 if dtype == BOOL else <Wide>highest
-    return 1 if fold == PRODUCT else zero
-
-
-cdef inline void accumulate(Fold fold, Wide *totals, bint each, const Wide *values,
-                            int64_t count) noexcept nogil:
-    """Folds each value into a total of its own, or all into the first."""
-    cdef Wide total = totals[0]
-    cdef int64_t i
-    if each:
-        for i in range(count):
-            totals[i] = combine(fold, totals[i], <Wide>values[i])
-    else:
-        for i in range(count):
-            total = combine(fold, total, <Wide>values[i])
-        totals[0] = total
-
-
-cdef inline Wide combine(Fold fold, Wide total, Wide x) noexcept nogil:
-    if fold == SUM:
-        return total + x
-    if fold == MAXIMUM:
-        return x if x > total or is_nan(x) else total
-    if fold == MINIMUM:
-        return x if x < total or is_nan(x) else total
-    if fold == PRODUCT:
-        return total * x
-    if fold == SUM_ABS:
-        return total + x if x > 0 else total - x
-    if fold == SUM_SQUARE:
-        return total + x * x
-    return <Wide>log_add_exp(total, x)
-
-
-cdef struct Search:
-    Lines lines
-    const Tensor *x
-    int64_t *y
-    bint largest, last
-
-
-cdef class ArgExtreme(Kernel):
-    """ArgMax and ArgMin. As in numpy, NaN beats any number."""
-    cdef int64_t axis
-    cdef bint keepdims, largest, last
-
-    def __init__(self, int64_t axis, bint keepdims, bint largest, bint last):
-        self.axis, self.keepdims, self.largest, self.last = axis, keepdims, largest, last
-
-    cdef int prepare(self, Call *call) except -1 nogil:
-        cdef Tensor *x = call.inputs[0]
-        cdef Search *search = <Search *>call.plan
-        cdef int64_t shape[MAX_RANK]
-        cdef int i, axis = lines_along(x, self.axis, &search.lines)
-        expect_numbers(x)
-        for i in range(x.rank):
-            shape[i - (i > axis and not self.keepdims)] = 1 if i == axis else x.shape[i]
-        set_shape(call.outputs[0], INT64, x.rank - (not self.keepdims), shape)
-        if search.lines.length == 0 and call.outputs[0].size:
-            with gil:
-                raise errors.InvalidArgument(f"axis {axis} is empty, so it has no extreme value")
-        return 0
-
-    cdef int run(self, Call *call) except -1 nogil:
-        cdef Search *search = <Search *>call.plan
-        cdef int64_t count = call.outputs[0].size, length = search.lines.length
-        search.x, search.y = call.inputs[0], <int64_t *>call.outputs[0].data
-        search.largest, search.last = self.largest, self.last
-        if search.x.dtype == FLOAT32 and length < (<int64_t>1) << 30:
-            parallel_ranges(call, count, 2 + 0.1 * length, search_floats, search)
-        else:
-            parallel_ranges(call, count, 5 + length, search_any, search)
-        return 0
-
-
-cdef void search_floats(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
-    cdef Search *search = <Search *>context
-    cdef int64_t length = search.lines.length, inner = search.lines.inner, width
-    cdef const float *x
+cdef void fold_whole_rows(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
+    cdef const Pass *step = <Pass *>context
+    cdef int64_t length = step.lines.length, group = MAX_FOLD_WIDTH
+    if step.source_type != step.working_type or step.fold == LOG_SUM_EXP:  # to stay in cache
+        group = min(max(TILE // max(length, 1), 1), group)
     while begin < end:
-        x = <const float *>search.x.data + line_start(begin, length, inner)
+        fold_rows(step, step.source + begin * length * item_size(step.source_type),
+                  min(group, end - begin), length, begin)
+        begin += group
+
+
+cdef void fold_segments(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
+    cdef const Pass *step = <Pass *>context
+    cdef int64_t inner = step.lines.inner, strips = ceil_div(inner, step.width)
+    cdef int64_t task, band, column, row, length
+    cdef const char *x
+    for task in range(begin, end):
+        band, column = task // strips, task % strips * step.width
+        row = band % step.segments * step.segment
+        length = min(step.segment, step.lines.length - row)
+        x = step.source + (((band // step.segments * step.lines.length + row) * inner + column)
+                           * item_size(step.source_type))
         if inner == 1:
-            width = end - begin
-            ops.row_extremes(x, width, length, search.largest, search.last, search.y + begin)
+            fold_rows(step, x, 1, length, band)
         else:
-            width = min(end - begin, inner - begin % inner)
-            ops.column_extremes(x, length, inner, width, search.largest, search.last,
-                                search.y + begin)
-        begin += width
+            fold_block(step, x, length, inner, min(step.width, inner - column),
+                       rows_side_by_side(length, inner, item_size(step.working_type)),
+                       band * inner + column)
 
 
-cdef void search_any(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
-    cdef Search *search = <Search *>context
-    cdef int working = wide_type(search.x.dtype)
-    cdef int64_t line
-    for line in range(begin, end):
-        if working == FLOAT64:
-            search.y[line] = search_line(search, line, <double>0)
-        elif working == INT64:
-            search.y[line] = search_line(search, line, <int64_t>0)
-        else:
-            search.y[line] = search_line(search, line, <uint64_t>0)
+# These two fold a part of the source into the target, from its element `first` on.
+
+cdef void fold_rows(const Pass *step, const char *x, int64_t rows, int64_t length,
+                    int64_t first) noexcept nogil:
+    cdef uint64_t tile[TILE]
+    cdef uint64_t spare[MAX_FOLD_WIDTH]
+    cdef void *totals = place_of_totals(step, first, spare)
+    if step.source_type != step.working_type:
+        convert(tile, step.working_type, x, step.source_type, rows * length)
+        x = <char *>tile
+    if step.working_type == FLOAT32:
+        float_ops.rows(step.fold, <const float *>x, rows, length, <float *>totals)
+    else:
+        typed_ops.rows(step.fold, step.working_type, x, rows, length, totals)
+    finish(step, totals, rows, first)
 
 
-cdef int64_t search_line(const Search *search, int64_t line, Wide best) noexcept nogil:
-    cdef Wide values[CHUNK]
-    cdef Wide value
-    cdef int64_t length = search.lines.length, inner = search.lines.inner
-    cdef int64_t first = line_start(line, length, inner), step = -inner if search.last else inner
-    cdef int64_t done = 0, found = 0, count, i
-    if search.last:
-        first += (length - 1) * inner
-    while done < length:
-        count = min(length - done, <int64_t>CHUNK)
-        widen(search.x.dtype, search.x.data, first + done * step, step, count, values)
-        if done == 0:
-            best = values[0]
-        for i in range(count):
-            value = values[i]
-            if not (is_nan(best) or (value <= best if search.largest else value >= best)):
-                best, found = value, done + i
-        done += count
-    return length - 1 - found if search.last else found
+cdef void fold_block(const Pass *step, const char *x, int64_t length, int64_t stride,
+                     int64_t width, int64_t together, int64_t first) noexcept nogil:
+    """If `together` rows are to pass for one, the block is dense."""
+    cdef uint64_t tile[TILE]
+    cdef uint64_t spare[MAX_FOLD_WIDTH]
+    cdef uint64_t parts[128]  # two rows of up to 512 bytes
+    cdef void *totals = place_of_totals(step, first, spare)
+    cdef int working = step.working_type, item = item_size(working)
+    cdef int64_t row, rest
+    if step.source_type != working:
+        if stride == width:
+            convert(tile, working, x, step.source_type, length * width)
+        for row in range(length if stride != width else 0):
+            convert(tile + row * width, working, x + row * stride * item_size(step.source_type),
+                    step.source_type, width)
+        x, stride = <char *>tile, width
+    if together > 1:
+        rest = length % together
+        fold_columns(step.fold, working, x, length // together, together * width, together * width,
+                     parts)
+        if rest:
+            fold_columns(step.fold, working, x + (length - rest) * width * item, rest, width, width,
+                         <char *>parts + together * width * item)
+        fold_columns(fold_of_totals(step.fold), working, parts, together + (rest > 0), width, width,
+                     totals)
+    else:
+        fold_columns(step.fold, working, x, length, stride, width, totals)
+    finish(step, totals, width, first)
+
+
+cdef inline void fold_columns(Fold fold, int dtype, const void *x, int64_t length, int64_t stride,
+                              int64_t width, void *y) noexcept nogil:
+    if dtype == FLOAT32:
+        float_ops.columns(fold, <const float *>x, length, stride, width, <float *>y)
+    else:
+        typed_ops.columns(fold, dtype, x, length, stride, width, y)
+
+
+cdef inline void *place_of_totals(const Pass *step, int64_t first, void *spare) noexcept nogil:
+    if step.target_type != step.working_type:
+        return spare
+    return step.target + first * item_size(step.target_type)
+
+
+cdef void finish(const Pass *step, void *totals, int64_t count, int64_t first) noexcept nogil:
+    cdef int dtype = step.working_type
+    if step.finish == MEAN:
+        divide(dtype, totals, count, step.count)
+    elif step.finish != AS_IT_IS and dtype == FLOAT64:
+        apply(take_roots if step.finish == ROOT else take_logarithms, totals, totals, totals, count)
+    elif step.finish == ROOT:
+        float_ops.take_roots(<float *>totals, count)
+    elif step.finish == LOGARITHM:
+        float_ops.take_logarithms(<float *>totals, count)
+    if dtype != step.target_type:
+        if dtype == FLOAT64 and step.target_type != FLOAT32:
+            zero_beyond_integers(<double *>totals, count)
+        convert(step.target + first * item_size(step.target_type), step.target_type, totals, dtype,
+                count)
+
+
+cdef void divide(int dtype, void *totals, int64_t count, int64_t divisor) noexcept nogil:
+    cdef int64_t divisors[MAX_FOLD_WIDTH]
+    cdef int64_t i
+    if dtype == FLOAT32:
+        float_ops.divide(<float *>totals, count, divisor)
+        return
+    for i in range(count):
+        divisors[i] = divisor if dtype == FLOAT64 else max(divisor, 1)
+    if dtype == FLOAT64:
+        convert(divisors, FLOAT64, divisors, INT64, count)
+    apply(divide_reals if dtype == FLOAT64 else divide_signed if dtype == INT64
+          else divide_unsigned, totals, totals, divisors, count)
+
+
+cdef inline void zero_beyond_integers(double *totals, int64_t count) noexcept nogil:
+    """The logarithm of 0, for one, has no integer to become."""
+    cdef int64_t i
+    for i in range(count):
+        if not -2.0**63 <= totals[i] < 2.0**64:
+            totals[i] = 0

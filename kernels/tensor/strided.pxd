@@ -88,4 +88,7 @@ cdef void fill(const Call *call, Tensor *tensor, const void *value) noexcept nog
 # Copies `count` runs of `bytes` bytes, on the calling thread. Steps are in bytes.
 cdef void copy_runs(void *target, int64_t target_step, const void *source, int64_t source_step,
                     int64_t count, int64_t bytes) noexcept nogil
+# From dense [rows, columns] runs of `bytes` bytes to dense [columns, rows], on the calling thread.
+cdef void transpose_runs(void *target, const void *source, int64_t rows, int64_t columns,
+                         int64_t bytes) noexcept nogil
 cdef const void *zero_element() noexcept nogil

@@ -205,5 +205,17 @@ cdef void copy_runs(void *target, int64_t target_step, const void *source, int64
         ops.copy(&plane)
 
 
+cdef void transpose_runs(void *target, const void *source, int64_t rows, int64_t columns,
+                         int64_t bytes) noexcept nogil:
+    cdef Plane plane
+    plane.target, plane.source, plane.bytes = <char *>target, <char *>source, bytes
+    plane.rows = Extent(columns, rows * bytes, bytes, 0)
+    plane.columns = Extent(rows, bytes, columns * bytes, 0)
+    if bytes <= 8 and not bytes & (bytes - 1):
+        ops.transpose(&plane)
+    else:
+        ops.copy(&plane)
+
+
 cdef const void *zero_element() noexcept nogil:
     return ZERO

@@ -1,31 +1,30 @@
 """TopK. Values become integer keys that sort best first, and NaN counts as the largest."""
 
-from libc.math cimport NAN
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
 from ortpy._kernels.runtime.core cimport (
-    FLOAT32, FLOAT64, INT64, MAX_RANK, Call, Kernel, Tensor, checked_product,
-    optional_output, parallel_ranges, read_integer, set_shape,
+    INT64, MAX_RANK, Call, Kernel, Tensor, checked_product, item_size, optional_output,
+    parallel_ranges, read_integer, set_shape,
 )
+from ortpy._kernels.tensor.extremes cimport Search, locate_best, make_keys
 from ortpy._kernels.tensor.lines cimport (
-    Lines, expect_numbers, line_start, lines_along, narrow, wide_type, widen,
+    KEYS_IN_A_MASK, TypedLineOps, expect_numbers, line_start, lines_along, typed_line_ops,
 )
+from ortpy._kernels.tensor.strided cimport copy_runs
 
 from ortpy._kernels import errors
 
 
+cdef extern from * nogil:
+    int lowest_bit "__builtin_ctzll"(uint64_t)
+
+
 cdef enum:
-    CHUNK = 64  # values keyed at a time
+    CHUNK = 512  # values keyed at a time
     SORTED_RUN = 8
-    SHORT_LINE = 1024
 
-cdef uint64_t TOP_BIT = (<uint64_t>1) << 63
-
-
-cdef union Word:
-    double real
-    uint64_t bits
+cdef const TypedLineOps *ops = typed_line_ops()
 
 
 cdef struct Entry:
@@ -35,10 +34,9 @@ cdef struct Entry:
 
 cdef struct Job:
     const Call *call
-    Lines lines
+    Search search
     int64_t k
     int64_t capacity  # how many candidates may pile up before all but the best k are dropped
-    bint largest
 
 
 cdef class TopK(Kernel):
@@ -52,106 +50,144 @@ cdef class TopK(Kernel):
         cdef Tensor *x = call.inputs[0]
         cdef Job *job = <Job *>call.plan
         cdef int64_t shape[MAX_RANK]
-        cdef int i, axis = lines_along(x, self.axis, &job.lines)
+        cdef int i, axis = lines_along(x, self.axis, &job.search.lines)
         expect_numbers(x)
         read_integer(call.inputs[1], &job.k, "K")
-        if not 0 <= job.k <= job.lines.length:
+        if not 0 <= job.k <= job.search.lines.length:
             with gil:
                 raise errors.InvalidArgument(
-                    f"K is {job.k}, but axis {axis} has {job.lines.length} entries"
+                    f"K is {job.k}, but axis {axis} has {job.search.lines.length} entries"
                 )
         for i in range(x.rank):
             shape[i] = job.k if i == axis else x.shape[i]
         for i in range(min(call.output_count, 2)):
             set_shape(call.outputs[i], INT64 if i else x.dtype, x.rank, shape)
-        job.call, job.largest = call, self.largest
-        job.capacity = min(2 * job.k, job.lines.length) + 1
-        call.scratch_size = checked_product(job.capacity, 2 * sizeof(Entry) * workers(job))
+        job.call, job.search.x, job.search.last = call, x, False
+        job.search.largest = job.search.nan_wins = self.largest
+        job.capacity = min(2 * job.k, job.search.lines.length) + 1
+        if job.k != 1:
+            call.scratch_size = checked_product(
+                job.capacity, 2 * sizeof(Entry) * min(call.threads, line_count(job))
+            )
+        elif optional_output(call, 1) == NULL:
+            call.scratch_size = checked_product(line_count(job), sizeof(int64_t))
         return 0
 
     cdef int run(self, Call *call) except -1 nogil:
         cdef Job *job = <Job *>call.plan
-        parallel_ranges(call, job.lines.outer * job.lines.inner,
-                        20 + 0.5 * job.lines.length + 50.0 * job.k, select_lines, job)
+        cdef Tensor *indices = optional_output(call, 1)
+        if job.k == 1:
+            job.search.positions = <int64_t *>(call.scratch if indices == NULL else indices.data)
+            locate_best(call, &job.search)
+            parallel_ranges(call, line_count(job), 1, fetch_best, job)
+        else:
+            parallel_ranges(call, line_count(job),
+                            20 + 0.3 * job.search.lines.length + 50.0 * job.k, select_lines, job)
         return 0
 
 
-cdef inline int64_t workers(const Job *job) noexcept nogil:
-    return min(job.call.threads, job.lines.outer * job.lines.inner)
+cdef inline int64_t line_count(const Job *job) noexcept nogil:
+    return job.search.lines.outer * job.search.lines.inner
+
+
+cdef inline void copy_item(void *y, int64_t target, const void *x, int64_t source,
+                           int item) noexcept nogil:
+    if item == 4:
+        memcpy(<char *>y + 4 * target, <const char *>x + 4 * source, 4)
+    elif item == 8:
+        memcpy(<char *>y + 8 * target, <const char *>x + 8 * source, 8)
+    else:
+        memcpy(<char *>y + item * target, <const char *>x + item * source, item)
+
+
+cdef void fetch_best(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
+    cdef const Job *job = <Job *>context
+    cdef Search search = job.search
+    cdef int64_t inner = search.lines.inner, column = begin % inner, line
+    cdef int64_t start = line_start(begin, search.lines.length, inner) - column
+    cdef int item = item_size(search.x.dtype)
+    for line in range(begin, end):
+        copy_item(job.call.outputs[0].data, line, search.x.data,
+                  start + column + search.positions[line] * inner, item)
+        column += 1
+        if column == inner:
+            start, column = start + search.lines.length * inner, 0
 
 
 cdef void select_lines(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
     cdef const Job *job = <Job *>context
-    cdef const Tensor *x = job.call.inputs[0]
+    cdef const Tensor *x = job.search.x
     cdef Tensor *indices = optional_output(job.call, 1)
-    cdef Entry *space = <Entry *>job.call.scratch + 2 * job.capacity * worker
-    cdef int64_t inner = job.lines.inner, line, source, target, i
-    cdef Word value
-    value.bits = 0
+    cdef Entry *best = <Entry *>job.call.scratch + 2 * job.capacity * worker
+    cdef int64_t inner = job.search.lines.inner, line, source, target, i
+    cdef int item = item_size(x.dtype)
     for line in range(begin, end):
-        source, target = line_start(line, job.lines.length, inner), line_start(line, job.k, inner)
-        if x.dtype == FLOAT32 and job.k <= SORTED_RUN and job.lines.length <= SHORT_LINE:
-            select_few(job, <const float *>x.data + source, space)
-        else:
-            select(job, source, space, space + job.capacity)
+        source = line_start(line, job.search.lines.length, inner)
+        target = line_start(line, job.k, inner)
+        select(job, <char *>x.data + source * item, best, best + job.capacity)
         for i in range(job.k):
-            widen(x.dtype, x.data, source + space[i].index * inner, 1, 1, &value)
-            narrow(x.dtype, job.call.outputs[0].data, target + i * inner, 1, 1, &value)
+            copy_item(job.call.outputs[0].data, target + i * inner, x.data,
+                      source + best[i].index * inner, item)
             if indices != NULL:
-                (<int64_t *>indices.data)[target + i * inner] = space[i].index
+                (<int64_t *>indices.data)[target + i * inner] = best[i].index
 
 
-cdef void select_few(const Job *job, const float *line, Entry *best) noexcept nogil:
-    """Inserts each value that beats the worst so far into its place."""
-    cdef int64_t inner = job.lines.inner, k = job.k, count = 0, i, at
-    cdef uint64_t flip = ~(<uint64_t>0) if job.largest else 0, key
-    cdef float sign = 1 if job.largest else -1, bar = NAN  # which anything passes
-    cdef Word value
-    for i in range(job.lines.length):
-        if line[i * inner] * sign <= bar:
-            continue
-        value.real = line[i * inner]
-        key, at = ascending_key(value, FLOAT64) ^ flip, count
-        while at and key < best[at - 1].key:
-            best[at] = best[at - 1]
-            at -= 1
-        best[at], count = Entry(key, i), min(count + 1, k)
-        if count == k:
-            bar = line[best[k - 1].index * inner] * sign
+cdef void select(const Job *job, const char *line, Entry *best, Entry *spare) noexcept nogil:
+    """Candidates are the first k values, and then those below the bar, the worst key so far kept.
 
-
-cdef void select(const Job *job, int64_t first, Entry *best, Entry *spare) noexcept nogil:
-    cdef const Tensor *x = job.call.inputs[0]
-    cdef int64_t length = job.lines.length, inner = job.lines.inner, done = 0, count = 0, chunk, i
-    cdef int kind = wide_type(x.dtype)
-    cdef uint64_t flip = ~(<uint64_t>0) if job.largest else 0, key
-    cdef Entry bar = Entry(0, -1)  # what a candidate must beat, once there is one
-    cdef Word values[CHUNK]
-    cdef const float *row = <const float *>x.data + first
-    cdef bint skims = x.dtype == FLOAT32 and inner == 1
+    A few are kept in order. More pile up, until there are enough to be worth thinning out.
+    """
+    cdef int64_t length = job.search.lines.length, k = job.k, count = 0, done = 0, at, size, i
+    cdef uint64_t keys[CHUNK]
+    cdef uint64_t bar = ~(<uint64_t>0), mask
     while done < length:
-        chunk = min(length - done, <int64_t>CHUNK)
-        if not (skims and bar.index >= 0 and chunk == CHUNK
-                and none_beats(row + done, row[bar.index], job.largest)):
-            widen(x.dtype, x.data, first + done * inner, inner, chunk, values)
-            for i in range(chunk):
-                key = ascending_key(values[i], kind) ^ flip
-                best[count] = Entry(key, done + i)
-                count += (bar.index < 0) | (key < bar.key)
+        at, size = done % CHUNK, min(length - done, <int64_t>KEYS_IN_A_MASK)
+        if at == 0:
+            read_keys(&job.search, line, done, min(length - done, <int64_t>CHUNK), keys)
+        mask = ops.below(keys + at, size, bar)
+        if done < k:
+            mask |= ~(<uint64_t>0) >> (64 - min(k - done, size))
+        while mask:
+            i = lowest_bit(mask)
+            mask &= mask - 1
+            if k > SORTED_RUN:
+                best[count] = Entry(keys[at + i], done + i)
+                count += 1
                 if count == job.capacity:
-                    bar, count = keep_best(best, count, job.k, spare), job.k
-        done += chunk
-    if count > job.k:
-        keep_best(best, count, job.k, spare)
-    sort(best, job.k, spare)
+                    bar, count = keep_best(best, count, k, spare).key, k
+            elif count < k or keys[at + i] < bar:
+                count = min(count + 1, k)
+                insert(best, count - 1, Entry(keys[at + i], done + i))
+                bar = best[k - 1].key if count == k else bar
+        done += size
+    if count > k:
+        keep_best(best, count, k, spare)
+    if k > SORTED_RUN:
+        sort(best, k, spare)
+
+
+cdef inline void read_keys(const Search *search, const char *line, int64_t first, int64_t count,
+                           uint64_t *keys) noexcept nogil:
+    cdef uint64_t values[CHUNK]
+    cdef int64_t item = item_size(search.x.dtype), step = search.lines.inner * item
+    if step == item:
+        make_keys(search, line + first * step, count, keys)
+    else:
+        copy_runs(values, item, line + first * step, step, count, item)
+        make_keys(search, values, count, keys)
+
+
+cdef inline void insert(Entry *entries, int64_t count, Entry entry) noexcept nogil:
+    """Among `count` entries that are in order, and after its equals."""
+    while count and entry.key < entries[count - 1].key:
+        entries[count] = entries[count - 1]
+        count -= 1
+    entries[count] = entry
 
 
 cdef Entry keep_best(Entry *entries, int64_t count, int64_t k, Entry *spare) noexcept nogil:
     """Moves the best k to the front, with ties still in order, and returns the worst of them."""
     cdef int64_t kept = 0, i
-    if count <= SORTED_RUN:
-        sort(entries, count, spare)
-        return entries[k - 1]
     memcpy(spare, entries, count * sizeof(Entry))
     cdef Entry bar = nth_entry(spare, count, k - 1)
     for i in range(count):
@@ -188,35 +224,13 @@ cdef Entry nth_entry(Entry *entries, int64_t count, int64_t n) noexcept nogil:
             entries, count, n = entries + below, count - below, n - below - 1
 
 
-cdef inline bint none_beats(const float *values, float bar, bint largest) noexcept nogil:
-    cdef float sign = 1 if largest else -1
-    cdef int i, held = 0
-    for i in range(CHUNK):
-        held += values[i] * sign <= bar * sign
-    return held == CHUNK
-
-
-cdef inline uint64_t ascending_key(Word value, int kind) noexcept nogil:
-    if kind != FLOAT64:
-        return value.bits ^ TOP_BIT if kind == INT64 else value.bits
-    if value.real != value.real:
-        return ~(<uint64_t>0)
-    value.real += 0.0  # -0 equals 0
-    return value.bits ^ (<uint64_t>(<int64_t>value.bits >> 63) | TOP_BIT)
-
-
 cdef void sort(Entry *entries, int64_t count, Entry *spare) noexcept nogil:
     """A stable merge sort."""
     cdef int64_t left = 0, half = count // 2, right, i
-    cdef Entry entry
     cdef bint from_right
     if count <= SORTED_RUN:
         for i in range(1, count):
-            entry, right = entries[i], i
-            while right and entry.key < entries[right - 1].key:
-                entries[right] = entries[right - 1]
-                right -= 1
-            entries[right] = entry
+            insert(entries, i, entries[i])
         return
     sort(entries, half, spare)
     sort(entries + half, count - half, spare)

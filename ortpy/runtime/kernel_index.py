@@ -24,7 +24,7 @@ PACKED = {
 MODULES = {
     "AppendToCache": "attention.caches",
     "AppendToWindow": "attention.caches",
-    "ArgExtreme": "tensor.reduce",
+    "ArgExtreme": "tensor.extremes",
     "Attention": "attention.fused_attention",
     "AveragePool": "conv.pooling",
     "BalancedWeights": "gemm.inner_product",

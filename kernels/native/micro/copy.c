@@ -124,9 +124,8 @@ INLINE void transpose_sized(const Plane *plane, int bytes) {
     const Plane p = *plane;
     const int side = bytes == 4 ? LANES : 16 / bytes;
     const int rows = least(p.rows.size, side), columns = least(p.columns.size, side);
-    if ((bytes == 1 || bytes == 4) &&
-        (transposed_channels(p, 2, bytes) || transposed_channels(p, 3, bytes) ||
-         transposed_channels(p, 4, bytes)))
+    if (transposed_channels(p, 2, bytes) || transposed_channels(p, 3, bytes) ||
+        transposed_channels(p, 4, bytes))
         return;
     if (rows == side && columns == side) transpose_blocks(p, side, side, side, bytes);
     else if (bytes == 4 && rows * columns >= 4 * LANES) transpose_blocks(p, side, rows, columns, 4);

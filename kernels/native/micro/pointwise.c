@@ -6,19 +6,30 @@
 #define ZERO vf_zero()
 #define ONE vf_set(1.0f)
 
-BY_LANE(vf_tan, tanf)
-BY_LANE(vf_asin, asinf)
-BY_LANE(vf_acos, acosf)
-BY_LANE(vf_sinh, sinhf)
-BY_LANE(vf_cosh, coshf)
-BY_LANE(vf_asinh, asinhf)
-BY_LANE(vf_acosh, acoshf)
-BY_LANE(vf_atanh, atanhf)
-
+// In double precision, a quotient below 2^28 has the right whole part and leaves an exact rest.
 static vf vf_fmod(vf a, vf b) {
-    for (int i = 0; i < LANES; i++) a[i] = fmodf(a[i], b[i]);
-    return a;
+    vf rest, usual = vf_select(vf_less(vf_abs(b), vf_set(INFINITY)), ONE, ZERO);
+    usual = vf_select(vf_less(vf_abs(a) * 0x1p-28f, vf_abs(b)), usual, ZERO);
+    const vf dividend = vf_select(vf_equal(usual, ONE), a, ZERO);
+    const vf divisor = vf_select(vf_equal(usual, ONE), b, ONE);
+    for (int i = 0; i < LANES; i++)
+        rest[i] = dividend[i] - (int32_t)((double)dividend[i] / divisor[i]) * (double)divisor[i];
+    rest = vf_copysign(rest, a);
+    if (vmask_any(vf_equal(usual, ZERO)))
+        for (int i = 0; i < LANES; i++)
+            if (!usual[i]) rest[i] = fmodf(a[i], b[i]);
+    return rest;
 }
+
+// The square is common among exponents that are not constants, too.
+INLINE vf vf_power(vf a, vf b) {
+    const vmask is_square = vf_equal(b, vf_set(2));
+    if (!vmask_any(vf_equal(vf_select(is_square, ONE, ZERO), ZERO))) return a * a;
+    return vf_select(is_square, a * a, vf_pow(a, b));
+}
+
+// pow(x, 0.5), which is not the square root for -0 and for minus infinity.
+INLINE vf vf_root(vf x) { return vf_sqrt(vf_select(vf_equal(x, vf_set(-INFINITY)), -x, x + 0.0f)); }
 
 INLINE vf truth(vmask mask) { return vf_select(mask, ONE, ZERO); }
 INLINE vf if_negative(vf x, vf yes, vf no) { return vf_select(vf_less(x, ZERO), yes, no); }
@@ -41,9 +52,9 @@ INLINE vf vf_floored_mod(vf a, vf b) {
     X(div, "Div", 0.25, a / b)                                                      \
     X(max, "Max", 0.05, vf_max(a, b))                                               \
     X(min, "Min", 0.05, vf_min(a, b))                                               \
-    X(pow, "Pow", 2, vf_pow(a, b))                                                  \
-    X(fmod, "FMod", 20, vf_fmod(a, b))                                              \
-    X(mod, "Mod", 20, vf_floored_mod(a, b))                                         \
+    X(pow, "Pow", 2, vf_power(a, b))                                                \
+    X(fmod, "FMod", 1, vf_fmod(a, b))                                               \
+    X(mod, "Mod", 1, vf_floored_mod(a, b))                                          \
     X(neg, "Neg", 0.05, -a)                                                         \
     X(abs, "Abs", 0.05, vf_abs(a))                                                  \
     X(sign, "Sign", 0.05, if_negative(a, -ONE, if_negative(-a, ONE, a + 0.0f)))     \
@@ -53,6 +64,8 @@ INLINE vf vf_floored_mod(vf a, vf b) {
     X(reciprocal, "Reciprocal", 0.25, 1.0f / a)                                     \
     X(sqrt, "Sqrt", 0.4, vf_sqrt(a))                                                \
     X(rsqrt, "ReciprocalSqrt", 0.7, 1.0f / vf_sqrt(a))                              \
+    X(root, "PowHalf", 0.4, vf_root(a))                                             \
+    X(inverse_root, "PowMinusHalf", 0.7, 1.0f / vf_root(a))                         \
     X(square, "Square", 0.05, a *a)                                                 \
     X(cube, "Cube", 0.05, a * a * a)                                                \
     X(exp, "Exp", 0.2, vf_exp(a))                                                   \
@@ -62,16 +75,16 @@ INLINE vf vf_floored_mod(vf a, vf b) {
     X(erf, "Erf", 0.3, vf_erf(a))                                                   \
     X(sin, "Sin", 0.4, vf_sin(a))                                                   \
     X(cos, "Cos", 0.4, vf_cos(a))                                                   \
-    X(tan, "Tan", 15, vf_tan(a))                                                    \
-    X(asin, "Asin", 10, vf_asin(a))                                                 \
-    X(acos, "Acos", 10, vf_acos(a))                                                 \
+    X(tan, "Tan", 0.8, vf_tan(a))                                                   \
+    X(asin, "Asin", 0.8, vf_asin(a))                                                \
+    X(acos, "Acos", 0.8, vf_acos(a))                                                \
     X(atan, "Atan", 0.4, vf_atan(a))                                                \
-    X(sinh, "Sinh", 15, vf_sinh(a))                                                 \
-    X(cosh, "Cosh", 15, vf_cosh(a))                                                 \
+    X(sinh, "Sinh", 0.8, vf_sinh(a))                                                \
+    X(cosh, "Cosh", 0.8, vf_cosh(a))                                                \
     X(tanh, "Tanh", 0.25, vf_tanh(a))                                               \
-    X(asinh, "Asinh", 15, vf_asinh(a))                                              \
-    X(acosh, "Acosh", 15, vf_acosh(a))                                              \
-    X(atanh, "Atanh", 15, vf_atanh(a))                                              \
+    X(asinh, "Asinh", 0.8, vf_asinh(a))                                             \
+    X(acosh, "Acosh", 0.8, vf_acosh(a))                                             \
+    X(atanh, "Atanh", 0.8, vf_atanh(a))                                             \
     X(relu, "Relu", 0.05, rectified(a))                                             \
     X(clip, "Clip", 0.05, vf_clamp(a, b, c))                                        \
     X(prelu, "PRelu", 0.05, if_negative(a, a *b, a))                                \

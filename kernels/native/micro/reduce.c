@@ -82,11 +82,11 @@ INLINE void fold_columns(Fold fold, const float *x, int64_t length, int64_t stri
     for (; row + 8 <= length; row += 8)
         fold_band(fold, 8, x + row * stride, stride, width, y, totals);
     for (; row < length; row++) fold_band(fold, 1, x + row * stride, stride, width, y, totals);
-    if (fold == LOG_SUM_EXP)
-        for (int64_t c = 0; c < width; c++) y[c] += logf(totals[c]);
-    else
-        for (int64_t c = 0; c < width; c += LANES)
-            vf_store_upto(y + c, vf_load(totals + c), width - c);
+    for (int64_t c = 0; c < width; c += LANES) {
+        vf total = vf_load(totals + c);
+        if (fold == LOG_SUM_EXP) total = vf_load_upto(y + c, width - c) + vf_log(total);
+        vf_store_upto(y + c, total, width - c);
+    }
 }
 
 #define FOR_EACH_PLAIN_FOLD(DO) \
@@ -147,6 +147,16 @@ static void columns(Fold fold, const float *x, int64_t length, int64_t stride, i
 
 static void divide(float *y, int64_t count, float divisor) {
     for (int64_t i = 0; i < count; i++) y[i] /= divisor;
+}
+
+static void take_roots(float *y, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES)
+        vf_store_upto(y + i, vf_sqrt(vf_load_upto(y + i, count - i)), count - i);
+}
+
+static void take_logarithms(float *y, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES)
+        vf_store_upto(y + i, vf_log(vf_load_upto(y + i, count - i)), count - i);
 }
 
 static int64_t row_extreme(const float *x, int64_t length, int largest, int last) {
@@ -213,4 +223,6 @@ static void row_extremes(const float *x, int64_t count, int64_t length, int larg
     }
 }
 
-const ReduceOps TARGETED(reduce) = {rows, columns, divide, row_extremes, column_extremes};
+const ReduceOps TARGETED(reduce) = {
+    rows, columns, divide, take_roots, take_logarithms, row_extremes, column_extremes,
+};

@@ -14,6 +14,8 @@ typedef struct {
     void (*columns)(Fold fold, const float *x, int64_t length, int64_t stride, int64_t width,
                     float *y);
     void (*divide)(float *y, int64_t count, float divisor);
+    void (*take_roots)(float *y, int64_t count);
+    void (*take_logarithms)(float *y, int64_t count);
     // The position of the first or last extreme of each row or column. NaN beats any number.
     void (*row_extremes)(const float *x, int64_t rows, int64_t length, int largest, int last,
                          int64_t *y);

@@ -215,6 +215,52 @@ INLINE vf vf_atan(vf x) {
     return vf_copysign(turned + vf_fma(t * t * t, series, t), x);
 }
 
+static inline vf vf_tan(vf x) { return vf_sin(x) / vf_cos(x); }
+static inline vf vf_asin(vf x) { return vf_atan(x / vf_sqrt((1.0f - x) * (1.0f + x))); }
+static inline vf vf_acos(vf x) { return vf_atan(vf_sqrt((1.0f - x) / (1.0f + x))) * 2.0f; }
+
+// exp(x) / 2, which is finite for longer than exp(x).
+INLINE vf vf_half_exp(vf x) {
+    const vmask is_large = vf_less(vf_set(80.0f), x);
+    const vf scale = vf_select(is_large, vf_set(4443055.26f), vf_set(0.5f));  // exp(16) / 2
+    return vf_exp(vf_select(is_large, x - 16.0f, x)) * scale;
+}
+
+static inline vf vf_cosh(vf x) {
+    const vf half = vf_half_exp(vf_abs(x));
+    return half + 0.25f / half;
+}
+
+static inline vf vf_sinh(vf x) {
+    const vf size = vf_abs(x), grown = vf_expm1(size);
+    const vf moderate = (grown + grown / (grown + 1.0f)) * 0.5f;
+    return vf_copysign(vf_select(vf_less(vf_set(20.0f), size), vf_half_exp(size), moderate), x);
+}
+
+// log(x + sqrt(x^2 +- 1)), given how far its argument exceeds 1. That overflows for large x.
+INLINE vf vf_hyperbolic_area(vf x, vf excess) {
+    const vmask is_large = vf_less(vf_set(0x1p12f), x);
+    return vf_log1p(vf_select(is_large, x - 1.0f, excess)) +
+           vf_select(is_large, vf_set(0.693147181f), vf_zero());
+}
+
+static inline vf vf_asinh(vf x) {
+    const vf size = vf_abs(x), square = x * x;
+    return vf_copysign(vf_hyperbolic_area(size, size + square / (1.0f + vf_sqrt(square + 1.0f))),
+                       x);
+}
+
+static inline vf vf_acosh(vf x) {
+    const vf above = x - 1.0f;
+    return vf_hyperbolic_area(x, above + vf_sqrt(above) * vf_sqrt(x + 1.0f));
+}
+
+static inline vf vf_atanh(vf x) {
+    const vf size = vf_abs(x);
+    const vf area = vf_copysign(vf_log1p((size + size) / (1.0f - size)) * 0.5f, x);
+    return vf_select(vf_less(vf_set(1.0f), size), vf_set(NAN), area);
+}
+
 // In double precision, so that powers of whole numbers come out exact. The C library takes the
 // lanes whose operands or result are out of the ordinary.
 static inline vf vf_pow(vf x, vf y) {

@@ -59,6 +59,48 @@ def test_reductions_over_random_axes(kind, dtype):
         assert_same(run(body, x=x, axes=i64(axes)), np.asarray(want).astype(dtype), 2e-4)
 
 
+# Each takes another way along axis 1: in tiles of turned lines, as narrow columns, or in segments.
+THIN_SHAPES = [
+    (1100, 3),
+    (300, 13),
+    (210, 8, 2),
+    (20, 49, 7),
+    (2, 3001, 3),
+    (2, 7000),
+    (1, 40, 200),
+]
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i4", "i8", "u1"])
+@pytest.mark.parametrize("shape", THIN_SHAPES)
+def test_thin_shapes(shape, dtype):
+    x = np.random.default_rng(0).integers(0, 200, shape).astype(dtype)
+    axis, order = i64([1]), np.argsort(-x.astype("f8"), 1, kind="stable")
+    for kind in ("Max", "Min", "Sum", "Mean", "L2", "LogSumExp")[
+        : {"f": 6, "i": 5, "u": 2}[dtype[0]]
+    ]:
+        want = FOLDS[kind](x.astype("f8"), axis=1, keepdims=True)
+        assert_same(run(f"y = Reduce{kind}(x, a)", x=x, a=axis), want.astype(dtype), 1e-5)
+    assert_same(run("y = ArgMin<axis=1, keepdims=0>(x)", x=x), x.argmin(1))
+    last = run("y = ArgMax<axis=1, keepdims=0, select_last_index=1>(x)", x=x)
+    assert_same(last, shape[1] - 1 - x[:, ::-1].argmax(1))
+    for k in (1, 3, min(11, shape[1])):
+        values, indices = run("v, i = TopK<axis=1>(x, k)", ("v", "i"), x=x, k=i64([k]))
+        assert_same(indices, order[:, :k])
+        assert_same(values, np.take_along_axis(x, indices, 1))
+    assert_same(run("y = CumSum(x, a)", x=x, a=axis), x.cumsum(1, dtype))
+    if dtype[0] == "f":
+        assert_same(run("y = Softmax<axis=1>(x)", x=x), softmax(x, 1).astype(dtype), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("shape", THIN_SHAPES[:5])
+def test_a_sum_has_the_same_bits_in_any_batch(shape, dtype):
+    x = np.random.default_rng(0).standard_normal(shape).astype(dtype)
+    together, alone = (run("y = ReduceSum(x, a)", x=part, a=i64([1])) for part in (x, x[-1:]))
+    np.testing.assert_array_equal(together[-1:], alone)
+
+
 @pytest.mark.parametrize("kind", ["Max", "Min"])
 @pytest.mark.parametrize("dtype", ["?", "i1", "u1"])
 def test_extremes_of_small_types(kind, dtype):

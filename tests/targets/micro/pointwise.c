@@ -41,6 +41,8 @@ typedef enum {
     X("Reciprocal", ANY, 1 / a)                                                              \
     X("Sqrt", ANY, sqrt(a))                                                                  \
     X("ReciprocalSqrt", ANY, 1 / sqrt(a))                                                    \
+    X("PowHalf", ANY, pow(a, 0.5))                                                           \
+    X("PowMinusHalf", ANY, pow(a, -0.5))                                                     \
     X("Square", ANY, a *a)                                                                   \
     X("Cube", ANY, a * a * a)                                                                \
     X("Exp", ANY, exp(a))                                                                    \

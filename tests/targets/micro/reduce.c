@@ -50,6 +50,9 @@ static void test_matrix(const ReduceOps *ops, int rows, int columns) {
     const double *before = as_doubles(by_column, columns);
     ops->divide(by_column, columns, 3);
     EACH (c, columns) expect_near(by_column[c], before[c] / 3, 1e-7);
+    ops->take_roots(by_column, columns);
+    ops->take_logarithms(by_column, columns);
+    EACH (c, columns) expect_near(by_column[c], log(sqrt(before[c] / 3)), 1e-6);
 }
 
 void test_target(Isa isa, int extensions) {

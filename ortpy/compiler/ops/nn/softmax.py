@@ -2,38 +2,22 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from ortpy._kernels.dtypes import FLOAT64
 from ortpy.compiler.graph.ir import Value
 from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.facts import like_input
 from ortpy.compiler.opdef.registry import composite, operator
-from ortpy.runtime.constant import Array
 from ortpy.runtime.plan import Recipe
-
-
-def _kernel(x: Value, axis: int, logarithm: bool) -> Recipe:
-    def in_double(x: Array) -> Array:
-        shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
-        grown = np.exp(shifted)
-        total = grown.sum(axis, keepdims=True)
-        return np.asarray(shifted - np.log(total) if logarithm else grown / total)
-
-    return (
-        kernels.NumpyKernel(in_double) if x.dtype == FLOAT64 else kernels.Softmax(axis, logarithm)
-    )
 
 
 @operator(since=13, facts=like_input)
 def softmax(input: Value, *, axis: int = -1) -> Recipe:
-    return _kernel(input, axis, logarithm=False)
+    return kernels.Softmax(axis, logarithm=False)
 
 
 @operator(since=13, facts=like_input)
 def log_softmax(input: Value, *, axis: int = -1) -> Recipe:
-    return _kernel(input, axis, logarithm=True)
+    return kernels.Softmax(axis, logarithm=True)
 
 
 @composite(since=13)

@@ -1,0 +1,1 @@
+"""What the kernels that work along an axis share. Only other kernels use it."""
