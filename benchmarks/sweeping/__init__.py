@@ -1,0 +1,1 @@
+"""Single operators over many shapes and element types, timed beside onnxruntime."""
