@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ortpy._kernels.runtime.core import ISA
-from ortpy._kernels.runtime.program import StepFailure
+from ortpy._kernels.runtime.program import Program, StepFailure
 from ortpy.api.environment import CPU_PROVIDER, Providers, warn_of_other_providers
-from ortpy.api.feeds import Input, arguments_for
+from ortpy.api.feeds import arguments_for, inputs_of
 from ortpy.api.loader import load
 from ortpy.api.metadata import ModelMetadata, NodeArg
 from ortpy.api.original import Original
@@ -24,6 +24,7 @@ from ortpy.runtime.machine import default_threads, usable_memory
 
 if TYPE_CHECKING:
     from ortpy.api.binding import IOBinding
+    from ortpy.api.overrides import Overrides
     from ortpy.api.profiling import Profiler
     from ortpy.api.values import OrtValue
 
@@ -38,7 +39,7 @@ class InferenceSession:
     __slots__ = (
         *("__dict__", "__weakref__", "_arguments", "_model_path", "_output_indices", "_profiler"),
         *("_program", "_provider_options", "_providers", "_sess_options", "_threads"),
-        *("_cache_entry", "_interface", "_memory_limit", "_metadata", "_original"),
+        *("_cache_entry", "_interface", "_memory_limit", "_metadata", "_original", "_overrides"),
     )
 
     def __init__(
@@ -62,9 +63,17 @@ class InferenceSession:
         loaded = load(source, options, self._threads)
         self._program, interface, weight_bytes, files, self._cache_entry = loaded
         self._interface, self._metadata = interface, ModelMetadata(interface.metadata)
-        self._arguments = [Input(*it, interface.defaults.get(it[0])) for it in interface.inputs]
+        self._arguments = inputs_of(interface)
         self._output_indices = {name: i for i, (name, _) in enumerate(interface.outputs)}
-        self._original, self._sess_options, options._files = Original(files), options, {}
+        self._original = Original(files, copies_files=bool(interface.fixed))
+        self._sess_options, options._files = options, {}
+        self._overrides: Overrides | None = None
+        if interface.fixed:
+            from ortpy.api import overrides
+
+            self._overrides = overrides.Overrides(
+                interface.fixed, self._original, options, self._threads
+            )
         self._memory_limit = options.memory_limit or usable_memory()
         # Libraries read these three from onnxruntime's sessions.
         self._model_path = source if isinstance(source, str) else None
@@ -90,7 +99,8 @@ class InferenceSession:
     ) -> list[Any]:
         """The outputs of these names, or all of them for None or an empty list."""
         indices = None if output_names is None else self._indices_of(output_names)
-        results = self._execute(arguments_for(self._arguments, input_feed), run_options)
+        program, arguments = self._prepare(input_feed)
+        results = self._execute(arguments, run_options, program)
         if not indices:
             return results
         if len(indices) == 1 or len(set(indices)) == len(indices):
@@ -108,23 +118,34 @@ class InferenceSession:
             message = no_such_name("output", error.args[0], self._output_indices)
             raise InvalidArgument(message) from None
 
-    def _execute(self, arguments: list[Any], run_options: RunOptions | None) -> list[Any]:
+    def _prepare(self, feeds: Mapping[str, Any]) -> tuple[Program, list[Any]]:
+        """The program that takes these feeds, and its arguments."""
+        program, inputs, overrides = self._program, self._arguments, self._overrides
+        if overrides and hasattr(feeds, "keys") and not overrides.fixed.isdisjoint(feeds.keys()):
+            program, inputs = overrides.program_for(feeds.keys())
+        return program, arguments_for(inputs, feeds)
+
+    def _execute(
+        self, arguments: list[Any], run_options: RunOptions | None, program: Program | None = None
+    ) -> list[Any]:
         if (profiler := self._profiler) is None:
-            return self._observe(arguments, run_options, None)
+            return self._observe(arguments, run_options, None, program)
         with profiler.recording_run() as observer:
-            return self._observe(arguments, run_options, observer)
+            return self._observe(arguments, run_options, observer, program)
 
     def _observe(
         self,
         arguments: list[Any],
         run_options: RunOptions | None,
         observer: Callable[..., None] | None,
+        program: Program | None = None,
     ) -> list[Any]:
         if run_options is not None and not isinstance(run_options, RunOptions):
             raise TypeError(f"run_options must be a RunOptions, not {run_options!r}")
         stop = None if run_options is None else run_options._stop
+        program = program or self._program
         try:
-            return self._program.run(arguments, self._threads, stop, self._memory_limit, observer)
+            return program.run(arguments, self._threads, stop, self._memory_limit, observer)
         except StepFailure as failure:
             error = explain(failure)
         except MemoryError:
@@ -176,15 +197,15 @@ class InferenceSession:
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that have no initializer."""
-        return [
-            NodeArg(*it) for it in self._interface.inputs if it[0] not in self._interface.defaults
-        ]
+        overridable = {*self._interface.defaults, *self._interface.fixed}
+        return [NodeArg(*it) for it in self._interface.inputs if it[0] not in overridable]
 
     def get_outputs(self) -> list[NodeArg]:
         return [NodeArg(*it) for it in self._interface.outputs]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return [NodeArg(*it) for it in self._interface.inputs if it[0] in self._interface.defaults]
+        overridable = {*self._interface.defaults, *self._interface.fixed}
+        return [NodeArg(*it) for it in self._interface.inputs if it[0] in overridable]
 
     def get_modelmeta(self) -> ModelMetadata:
         return self._metadata

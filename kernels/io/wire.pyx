@@ -29,6 +29,7 @@ cdef enum Kind:
 cdef enum:
     LARGE_BYTES = 4096
     WINDOW_BYTES = 16384
+    CHUNK_BYTES = 2048
     MAX_DEPTH = 110  # three for each level of subgraphs, and a few for a type
 
 KINDS = ("int32", "int64", "uint64", "float", "double", "text", "bytes")
@@ -42,8 +43,8 @@ class WireError(Exception):
 cdef class Field:
     """`kind` is one of KINDS, or a message class, which has its Fields by number in `FIELDS`.
 
-    A payload is a tensor's data. Repeated, it is an `array.array`. A large one that lies in one
-    piece is not read: the message's `span` is set to its Field, its offset and its size.
+    Repeated numbers are an `array.array`. A payload is a tensor's data. A large one that lies in
+    one piece is not read: the message's `span` is set to its Field, its offset and its size.
     """
     cdef readonly str name
     cdef readonly object message_class
@@ -72,6 +73,7 @@ def decode(message_class, read, int64_t size, int64_t max_messages):
     """
     cdef Decoder decoder = Decoder()
     decoder.read, decoder.size, decoder.window = read, size, b""
+    decoder.window_data = decoder.window
     decoder.messages_left = max_messages
     message = message_class()
     decoder.fill(message, size, 0)
@@ -82,6 +84,7 @@ def decode(message_class, read, int64_t size, int64_t max_messages):
 cdef class Decoder:
     cdef object read
     cdef bytes window
+    cdef const char *window_data
     cdef int64_t size, position, window_start, window_end, messages_left
 
     cdef const char *take(self, int64_t count, int64_t end) except NULL:
@@ -93,17 +96,22 @@ cdef class Decoder:
             wanted = max(count, <int64_t>WINDOW_BYTES)
             self.window = self.read(start, min(wanted, self.size - start))
             self.window_start, self.window_end = start, start + len(self.window)
+            self.window_data = self.window
             if len(self.window) < count:
                 raise WireError
         self.position += count
-        return <const char *>self.window + (start - self.window_start)
+        return self.window_data + (start - self.window_start)
 
-    cdef uint64_t varint(self, int64_t end) except? 0xFFFF:
+    cdef inline uint64_t varint(self, int64_t end) except? 0xFFFF:
         cdef uint64_t value = 0
         cdef unsigned char byte
         cdef int index
         for index in range(10):
-            byte = self.take(1, end)[0]
+            if self.window_start <= self.position < min(self.window_end, end):
+                byte = self.window_data[self.position - self.window_start]
+                self.position += 1
+            else:
+                byte = self.take(1, end)[0]
             value |= <uint64_t>(byte & 0x7F) << 7 * index
             if byte < 0x80:
                 return value
@@ -182,44 +190,53 @@ cdef class Decoder:
             elif field.kind == MESSAGE:
                 self.fill(submessage(field, values), stop, depth + 1)
             else:
-                self.store(field, values, is_packed, stop)
-                if field.is_repeated and wire_type != DELIMITED and not field.is_payload:
-                    self.continue_list(values[field.name], field.kind, tag, end)
+                self.store(field, values, 0 if wire_type == DELIMITED else tag, stop)
         return 0
 
-    cdef int continue_list(self, list items, Kind kind, uint64_t tag, int64_t end) except -1:
-        """Tree ensembles have lists of a million numbers, each with a tag of its own."""
-        cdef int64_t start
-        while self.position < end:
-            start = self.position
-            if self.varint(end) != tag:
-                self.position = start
-                break
-            items.append(self.scalar(kind, end))
-        return 0
-
-    cdef int store(self, Field field, dict values, bint is_packed, int64_t end) except -1:
-        cdef int64_t length = end - self.position
+    cdef int store(self, Field field, dict values, uint64_t tag, int64_t end) except -1:
+        """Repeated numbers are packed up to `end`, or else each has the `tag`."""
         if not field.is_repeated:
             values[field.name] = self.scalar(field.kind, end)
             return 0
         items = values.get(field.name)
         if items is None:
-            items = values[field.name] = array(ARRAY_CODES[field.kind]) if field.is_payload else []
-        if not is_packed:
+            items = values[field.name] = array(ARRAY_CODES[field.kind]) if field.kind < TEXT else []
+        if field.kind >= TEXT:
             items.append(self.scalar(field.kind, end))
-        elif field.is_payload and field.kind >= FLOAT and length % items.itemsize == 0:
-            items.frombytes(self.scalar(BYTES, end))
-        else:
-            while self.position < end:
-                items.append(self.scalar(field.kind, end))
+            return 0
+        return self.read_numbers(items, field.kind, tag, end)
+
+    cdef int read_numbers(self, items, Kind kind, uint64_t tag, int64_t end) except -1:
+        """Makes no object of each: tree ensembles have millions."""
+        cdef char chunk[CHUNK_BYTES]
+        cdef int used = 0, size = 4 if kind == INT32 or kind == FLOAT else 8
+        cdef int64_t start
+        cdef uint64_t value
+        cdef bint goes_on = tag != 0 or self.position < end
+        while goes_on:
+            if kind == FLOAT:
+                memcpy(chunk + used, self.take(4, end), 4)
+            elif kind == DOUBLE:
+                memcpy(chunk + used, self.take(8, end), 8)
+            elif kind == INT32:
+                value = self.varint(end)
+                memcpy(chunk + used, &value, 4)
+            else:
+                value = self.varint(end)
+                memcpy(chunk + used, &value, 8)
+            used, start, goes_on = used + size, self.position, self.position < end
+            if goes_on and tag and self.varint(end) != tag:
+                self.position, goes_on = start, False
+            if used == CHUNK_BYTES or not goes_on:
+                items.frombytes(PyBytes_FromStringAndSize(chunk, used))
+                used = 0
         return 0
 
     cdef int leave_unread(self, Field field, dict values, int wire_type, int64_t end) except -1:
         cdef int64_t start = self.position
         if "span" in values:  # there is more data, so the earlier piece must be read after all
             earlier, self.position, length = values.pop("span")
-            self.store(earlier, values, earlier.is_repeated, self.position + length)
+            self.store(earlier, values, 0, self.position + length)
             self.position = start
             return False
         # Packed floats have the same bytes as an array of them; varints do not.

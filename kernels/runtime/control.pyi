@@ -11,16 +11,23 @@ class If(Kernel):
 
 class Repetition(Kernel):
     body: Program
+    prologue: Program | None
 
 class Loop(Repetition):
     def __init__(
-        self, body: Program, carried: int, empties: list[Any], counter_rank: int
+        self,
+        body: Program,
+        prologue: Program | None,
+        carried: int,
+        empties: list[Any],
+        counter_rank: int,
     ) -> None: ...
 
 class Scan(Repetition):
     def __init__(
         self,
         body: Program,
+        prologue: Program | None,
         carried: int,
         empties: list[Any],
         inputs: list[tuple[int, int]],

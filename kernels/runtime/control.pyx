@@ -74,9 +74,9 @@ cdef void give_up_last_uses(Call *call) noexcept nogil:
     cdef int i, dtype
     for i in range(1, call.input_count if call.frame.observer == NULL else 0):
         dtype = call.inputs[i].dtype
-        if call.last_use[i] and dtype != OBJECT:
+        if call.last_use[i]:
             release(call.inputs[i])
-            call.inputs[i].dtype = dtype
+            call.inputs[i].dtype = ABSENT if dtype == OBJECT else dtype
 
 
 cdef int run_branch(Program branch, Call *call) except -1 nogil:
@@ -170,10 +170,34 @@ cdef int push_entry(Frame *frame, Tensor *stack, const Tensor *entry, int64_t in
 
 
 cdef class Repetition(Kernel):
-    """What Loop and Scan share. `empties` are the scan outputs of no iteration; None if unknown."""
-    cdef readonly Program body
+    """What Loop and Scan share. `empties` are the scan outputs of no iteration; None if unknown.
+
+    A `prologue` holds the steps that are the same in every iteration. It runs before the first, on
+    the captured inputs, and the body then takes its results in their place.
+    """
+    cdef readonly Program body, prologue
     cdef int carried
     cdef list empties
+
+    cdef int tensor_count(self) noexcept nogil:
+        """The body's arguments and results, then its invariants, then the prologue's arguments."""
+        cdef int count = 2 * self.body.input_count + self.body.output_count
+        return count if self.prologue is None else count + self.prologue.input_count
+
+    cdef int pass_invariants(self, Call *call, Tensor *arguments, int first,
+                             int64_t iteration) except -1 nogil:
+        """Fills in the body's arguments from `first` on."""
+        cdef int i, count = self.body.input_count - first
+        cdef Tensor *invariants = arguments + self.body.input_count + self.body.output_count
+        if self.prologue is None:
+            retain_inputs(arguments + first, call, first, count)
+            return 0
+        if iteration == 0:
+            retain_inputs(invariants + count, call, first, self.prologue.input_count)
+            self.prologue.invoke(call.frame, invariants + count, invariants)
+        for i in range(count):
+            retain(&arguments[first + i], &invariants[i])
+        return 0
 
     cdef int finish(self, Call *call, Tensor *state, int64_t iterations) except -1 nogil:
         cdef int i
@@ -196,12 +220,13 @@ cdef class Loop(Repetition):
     """The body's second input, the condition, is not passed: it is true whenever the body runs."""
     cdef int counter_rank
 
-    def __init__(self, Program body not None, int carried, list empties, int counter_rank):
-        self.body, self.carried, self.empties = body, carried, empties
+    def __init__(self, Program body not None, Program prologue, int carried, list empties,
+                 int counter_rank):
+        self.body, self.prologue, self.carried, self.empties = body, prologue, carried, empties
         self.counter_rank = min(counter_rank, 1)
 
     cdef int run(self, Call *call) except -1 nogil:
-        cdef int i, count = self.body.input_count + self.body.output_count
+        cdef int i, count = self.tensor_count()
         cdef int64_t iterations, most = INT64_MAX
         cdef Tensor *limit = call.inputs[0] if call.input_count > 0 else NULL
         cdef Tensor *condition = call.inputs[1] if call.input_count > 1 else NULL
@@ -231,7 +256,7 @@ cdef class Loop(Repetition):
             set_shape(arguments, INT64, self.counter_rank, &one)
             allocate(frame, arguments)
             (<int64_t *>arguments.data)[0] = iteration
-            retain_inputs(arguments + captures, call, captures, self.body.input_count - captures)
+            self.pass_invariants(call, arguments, captures, iteration)
             self.body.invoke(frame, arguments, results)
             goes_on = is_true(results, "the body's condition")
             for i in range(self.carried):
@@ -254,8 +279,10 @@ cdef class Scan(Repetition):
     cdef Walk *walks
     cdef int scanned
 
-    def __init__(self, Program body not None, int carried, list empties, list inputs, list outputs):
-        self.body, self.carried, self.empties, self.scanned = body, carried, empties, len(inputs)
+    def __init__(self, Program body not None, Program prologue, int carried, list empties,
+                 list inputs, list outputs):
+        self.body, self.prologue, self.carried, self.empties = body, prologue, carried, empties
+        self.scanned = len(inputs)
         self.walks = <Walk *>calloc(len(inputs) + len(outputs) + 1, sizeof(Walk))
         if self.walks == NULL:
             raise MemoryError
@@ -280,7 +307,7 @@ cdef class Scan(Repetition):
         return length
 
     cdef int run(self, Call *call) except -1 nogil:
-        cdef int count = self.body.input_count + self.body.output_count
+        cdef int count = self.tensor_count()
         cdef int64_t iteration, length = self.common_length(call)
         cdef Tensor *arguments = new_tensors(count)
         try:
@@ -304,7 +331,7 @@ cdef class Scan(Repetition):
             take_entry(frame, &arguments[i], call.inputs[i], walk.axis,
                        mirrored if walk.backwards else iteration)
             walk += 1
-        retain_inputs(arguments + captures, call, captures, self.body.input_count - captures)
+        self.pass_invariants(call, arguments, captures, iteration)
         self.body.invoke(frame, arguments, results)
         for i in range(self.carried):
             move(&arguments[i], &results[i])

@@ -12,7 +12,6 @@ import numpy as np
 
 from ortpy._kernels import dtypes
 from ortpy._kernels.runtime.core import Donated
-from ortpy.api.feeds import arguments_for
 from ortpy.api.values import (
     BoundRunFailed,
     InvalidValue,
@@ -43,7 +42,7 @@ class IOBinding:
 
     def __init__(self, session: InferenceSession) -> None:
         self._session = session
-        self._input_names = dict.fromkeys(entry.name for entry in session._arguments)
+        self._input_names = dict.fromkeys(name for name, _ in session._interface.inputs)
         self._inputs: dict[str, Any] = {}
         self._targets: dict[str, Array | None] = {}  # None has the call allocate the output
         self._results: dict[str, Any] = {}
@@ -123,8 +122,9 @@ class IOBinding:
         indices = session._indices_of(list(self._targets))
         targets = {name: target for name, target in self._targets.items() if target is not None}
         try:
-            arguments = arguments_for(session._arguments, self._inputs)
-            everything = session._execute(_donate(arguments, list(targets.values())), run_options)
+            program, arguments = session._prepare(self._inputs)
+            arguments = _donate(arguments, list(targets.values()))
+            everything = session._execute(arguments, run_options, program)
         except Fail as error:
             kind = InvalidValue if isinstance(error, InvalidArgument) else BoundRunFailed
             raise kind(*error.args) from error.__cause__

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from operator import countOf
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from ortpy._kernels import dtypes
 from ortpy.errors import InvalidArgument
 from ortpy.runtime.constant import Array
-from ortpy.runtime.interface import ValueType, no_such_name
+from ortpy.runtime.interface import Interface, ValueType, no_such_name
 
 _REQUIRED = object()
 
@@ -39,6 +40,11 @@ class Input:
         if self.dtype is not None:
             self.accepted_shape = value.shape
         return value
+
+
+def inputs_of(interface: Interface) -> list[Input]:
+    fixed, defaults = set(interface.fixed), interface.defaults
+    return [Input(*it, defaults.get(it[0])) for it in interface.inputs if it[0] not in fixed]
 
 
 def arguments_for(inputs: list[Input], feeds: Mapping[str, Any]) -> list[Any]:
@@ -199,6 +205,8 @@ def _as_strings(value: Any, role: str) -> Array:
     """A column of text may hold None, NaN or a number. As in onnxruntime, str() spells these."""
     if isinstance(value, np.ndarray) and value.dtype.kind not in "OSUT":
         raise InvalidArgument(f"{role} must hold strings, but is {value.dtype.name}")
+    if type(value) is np.ndarray and countOf(map(type, value.ravel().tolist()), str) == value.size:
+        return value if value.dtype.kind == "O" else value.astype(object)
     array = np.array(value, object, order="C")
     items = array.reshape(-1)
     for index, item in enumerate(items.tolist()):

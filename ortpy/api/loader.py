@@ -35,13 +35,17 @@ class Loaded(NamedTuple):
     cache_entry: str  # the name of the one that is mapped, or ""
 
 
-def load(model: str | bytes, options: SessionOptions, threads: int) -> Loaded:
+def load(
+    model: str | bytes,
+    options: SessionOptions,
+    threads: int,
+    overridden: tuple[str, ...] | None = (),
+) -> Loaded:
     with forks_delayed(), collector_paused(), as_model_errors():
-        return _load(model, options, threads)
+        return _load(model, settings_of(options)._replace(overridden=overridden), options, threads)
 
 
-def _load(model: str | bytes, options: SessionOptions, threads: int) -> Loaded:
-    settings = settings_of(options)
+def _load(model: str | bytes, settings: Settings, options: SessionOptions, threads: int) -> Loaded:
     with source_of(model, options) as source:
         lookup = _cache_lookup(source, settings, options)
         compiled = lookup.find() if lookup and not options.optimized_model_filepath else None

@@ -1,14 +1,16 @@
-"""The model as it was given, which a session keeps within reach so that it can be pickled.
+"""The model as it was given, which a session keeps within reach to pickle or recompile it.
 
 Files are simply read again. Bytes would be a second copy of the weights in memory, so large ones
-are moved to a temporary file that has no name, and goes with the session.
+are moved to a temporary file that has no name, and goes with the session. So are the files of a
+model that may have to be compiled again, since the user is free to delete those.
 """
 
 from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 
 from ortpy.errors import Fail
 from ortpy.runtime.model_files import MemoryStore, ModelSource, Store
@@ -19,7 +21,7 @@ MAX_BYTES_IN_MEMORY = 1 << 20
 class Spill:
     """Bytes in a temporary file."""
 
-    def __init__(self, pieces: list[bytes]) -> None:
+    def __init__(self, pieces: Iterable[bytes]) -> None:
         import tempfile
 
         # Where /tmp is in memory, /var/tmp is still a disk.
@@ -48,12 +50,12 @@ class SpilledStore(Store):
 
 
 class Original:
-    def __init__(self, source: ModelSource) -> None:
-        given = source.external.in_memory
+    def __init__(self, source: ModelSource, *, copies_files: bool) -> None:
+        given, found = source.external.in_memory, source.external.files
         stores = [source.store, *(MemoryStore(data, name) for name, data in given.items())]
-        self._model, *rest = _moved_to_disk(stores)
-        self._given = dict(zip(given, rest, strict=True))
-        self._found = {os.path.normpath(name): file for name, file in source.external.files.items()}
+        self._model, *rest = _set_aside([*stores, *found.values()], copies_files)
+        self._given = dict(zip(given, rest, strict=False))
+        self._found = dict(zip(map(os.path.normpath, found), rest[len(given) :], strict=True))
 
     def given_files(self) -> dict[str, bytes]:
         """The external data that came with the options."""
@@ -73,17 +75,21 @@ def _contents(stores: Mapping[str, Store]) -> dict[str, bytes]:
     return {name: store.read(0, store.size) for name, store in stores.items()}
 
 
-def _moved_to_disk(stores: list[Store]) -> list[Store]:
-    pieces = [store.data for store in stores if isinstance(store, MemoryStore)]
-    if sum(map(len, pieces)) <= MAX_BYTES_IN_MEMORY:
-        return stores
-    try:
-        spill = Spill(pieces)
-    except OSError:  # no folder to write in, or no room there
-        return stores
-    moved, start = list[Store](), 0
+def _set_aside(stores: list[Store], copies_files: bool) -> list[Store]:
+    moved = [store for store in stores if copies_files or isinstance(store, MemoryStore)]
+    copies: dict[Store, Store] = {}
+    if sum(store.size for store in moved) > MAX_BYTES_IN_MEMORY:
+        with suppress(OSError):  # no folder to write in, or no room there
+            spill, start = Spill(_pieces(moved)), 0
+            for store in moved:
+                copies[store], start = SpilledStore(spill, start, store.size), start + store.size
+    for store in () if copies else moved:
+        copies[store] = MemoryStore(store.read(0, store.size), store.name)
+    return [copies.get(store, store) for store in stores]
+
+
+def _pieces(stores: list[Store]) -> Iterator[bytes]:
     for store in stores:
-        is_spilled = isinstance(store, MemoryStore)
-        moved.append(SpilledStore(spill, start, store.size) if is_spilled else store)
-        start += store.size * is_spilled
-    return moved
+        step = store.size or 1 if isinstance(store, MemoryStore) else MAX_BYTES_IN_MEMORY
+        for offset in range(0, store.size, step):
+            yield store.read(offset, min(step, store.size - offset))

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from ortpy._kernels.dtypes import numpy_type
-from ortpy.api.feeds import arguments_for
 from ortpy.cli import arguments
 from ortpy.cli.inputs import gather_feeds, open_session
 from ortpy.cli.profile_page import render_page
@@ -99,7 +98,8 @@ def _costs_of_one_run(session: InferenceSession, feeds: dict[str, Any]) -> dict[
         if label.op not in VIEWS:
             cost.bytes += written + (written if label.op in PICKERS else read)
 
-    session._observe(arguments_for(session._arguments, feeds), None, observe)
+    program, arguments = session._prepare(feeds)
+    session._observe(arguments, None, observe, program)
     return costs
 
 

@@ -35,10 +35,11 @@ class ValueType(NamedTuple):
 
 
 class Interface(NamedTuple):
-    inputs: list[tuple[str, ValueType]]  # in the order of the program's arguments
-    defaults: dict[str, Array]  # of the inputs that a feed may leave out
+    inputs: list[tuple[str, ValueType]]  # the program's arguments in order, and the fixed ones
+    defaults: dict[str, Array]  # of the arguments that a feed may leave out
     outputs: list[tuple[str, ValueType]]
     metadata: dict[str, Any]  # the attributes of ModelMetadata
+    fixed: tuple[str, ...] = ()  # the inputs whose defaults this program holds as constants
 
 
 def element_name(dtype: int) -> str:

@@ -37,3 +37,5 @@ class Settings(NamedTuple):
     initializers: Mapping[str, Array] = {}
     # Each function is `call(attributes, expected outputs, inputs)`.
     operators: Mapping[str, CustomOperator] = {}
+    # The initializers that feeds override, or None for all that may be. The others are constants.
+    overridden: tuple[str, ...] | None = ()

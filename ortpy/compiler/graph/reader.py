@@ -20,6 +20,10 @@ MAX_NODES = 2_000_000  # after inlining, which can grow exponentially
 
 IMPLIED_OPSETS = {"com.microsoft": 1}  # some optimisers write its operators and no import
 
+# These operators have lists of millions of numbers, which stay arrays instead of becoming tuples.
+TABULAR = "ai.onnx.ml.TreeEnsemble"
+NUMBER_LISTS = {AttributeProto.INTS: "ints", AttributeProto.FLOATS: "floats"}
+
 CONSTANT_TYPES = {
     **dict.fromkeys(("value_float", "value_floats"), np.float32),
     **dict.fromkeys(("value_int", "value_ints"), np.int64),
@@ -231,7 +235,7 @@ class GraphReader:
             raise InvalidGraph(
                 f"{origins[0]} is of domain '{domain}', which the model does not import"
             )
-        attributes = self._attributes(proto.attribute, context, scope)
+        attributes = self._attributes(proto.attribute, context, scope, op.startswith(TABULAR))
         node = Node(op, inputs, outputs, attributes, origins, version)
         if bodies := {k: body for k, body in attributes.items() if isinstance(body, _Body)}:
             self._read_bodies(node, bodies, scope)
@@ -257,12 +261,16 @@ class GraphReader:
             node.inputs += [None] * (2 - len(node.inputs))
         node.set_inputs([*node.inputs, *captured])
 
-    def _attributes(self, protos: Message, context: Context, scope: Scope) -> dict[str, Any]:
+    def _attributes(
+        self, protos: Message, context: Context, scope: Scope, keeps_arrays: bool = False
+    ) -> dict[str, Any]:
         attributes = {}
         for proto in protos:
             if proto.name.startswith("__"):  # ONNX keeps such names for the notes of tools
                 continue
-            if not proto.ref_attr_name:
+            if keeps_arrays and proto.type in NUMBER_LISTS and not proto.ref_attr_name:
+                attributes[proto.name] = getattr(proto, NUMBER_LISTS[proto.type])
+            elif not proto.ref_attr_name:
                 attributes[proto.name] = self._attribute(proto, context, scope)
             elif proto.ref_attr_name in context.attributes:
                 attributes[proto.name] = context.attributes[proto.ref_attr_name]

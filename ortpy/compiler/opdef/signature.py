@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable
 from inspect import CO_VARARGS, CO_VARKEYWORDS
 from typing import Any
@@ -76,5 +77,7 @@ def _fits(value: object, annotation: object) -> bool:
     kind = str(annotation).partition(" |")[0]
     if kind in _LISTS:
         # A list from a file is all of one type.
-        return isinstance(value, tuple) and (not value or isinstance(value[0], _LISTS[kind]))
+        return isinstance(value, tuple | array) and (
+            not value or isinstance(value[0], _LISTS[kind])
+        )
     return isinstance(value, _SCALARS.get(kind, object))

@@ -12,7 +12,7 @@ from ortpy.compiler.passes.rewrite import Rules, rewrite
 from ortpy.compiler.passes.rows import leave_out_rows
 from ortpy.compiler.passes.simplify import arithmetic as simplify_arithmetic
 from ortpy.compiler.passes.simplify import control as simplify_control
-from ortpy.compiler.passes.simplify import expand, fold, phase
+from ortpy.compiler.passes.simplify import expand, fold, loops, phase
 from ortpy.compiler.passes.simplify import shapes as simplify_shapes
 from ortpy.compiler.passes.simplify.duplicates import merge_duplicates
 from ortpy.compiler.passes.simplify.halves import widen_halves
@@ -25,6 +25,7 @@ SIMPLIFY = Rules(
     simplify_shapes.rules,
     simplify_arithmetic.rules,
     simplify_control.rules,
+    loops.rules,
 )
 
 
@@ -59,3 +60,4 @@ def optimise(graph: Graph, tuning: Tuning) -> None:
     if tuning.winograd and not tuning.deterministic and inner_product.has_spare_adders():
         inner_product.use_spare_adders(graph)
     fuse_chains(graph)
+    loops.hoist_invariants(graph)

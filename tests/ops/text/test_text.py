@@ -4,6 +4,7 @@ from onnx import helper
 from support import build, check, load
 
 import ortpy
+from ortpy.compiler.ops.text import regex
 
 TEXTS = np.array(
     ["The naïve fox, aged 12.", "", "a ab abc", "ÉCOLE", "x\n", "a.b", "[1]", "٣", " \t"], object
@@ -12,6 +13,13 @@ TEXTS = np.array(
 
 def node(op, outputs=("y",), **attrs):
     return [helper.make_node(op, ["x"], outputs, **attrs)]
+
+
+@pytest.fixture(params=["re", "re2"])
+def engine(request, monkeypatch):
+    monkeypatch.setattr(regex, "_cannot_backtrack", lambda pattern: request.param == "re")
+    if request.param == "re2":
+        pytest.importorskip("re2")
 
 
 def strings(values):
@@ -26,12 +34,12 @@ def strings(values):
         *(r"[][1]+", r"(?P<word>a\b.*)\z", r"\x{663}", r"(?i:X)\s|", r"a{,2}"),
     ],
 )
-def test_regular_expressions_mean_what_they_do_in_re2(pattern):
+def test_regular_expressions_mean_what_they_do_in_re2(pattern, engine):
     check(node("RegexFullMatch", pattern=pattern), {"x": TEXTS})
 
 
-@pytest.mark.parametrize("pattern", ["(a", "a)", "[a", "(?=a)", "[[:nothing:]]", r"\p{Greek}"])
-def test_unusable_expressions_are_refused_at_load(pattern):
+@pytest.mark.parametrize("pattern", ["(a", "a)", "[a", "(?=a)", "[[:nothing:]]", r"\p{Nothing}"])
+def test_unusable_expressions_are_refused_at_load(pattern, engine):
     with pytest.raises(ortpy.errors.Fail, match="RegexFullMatch"):
         load(build(node("RegexFullMatch", pattern=pattern), {"x": TEXTS}))
 
@@ -49,9 +57,17 @@ def test_unusable_expressions_are_refused_at_load(pattern):
         {"separators": [""], "mincharnum": 1},
     ],
 )
-def test_tokenizer(attrs, mark):
+def test_tokenizer(attrs, mark, engine):
     body = node("Tokenizer", domain="com.microsoft", mark=mark, pad_value="#", **attrs)
     check(body, {"x": TEXTS.reshape(3, 3) if mark else TEXTS})
+
+
+def test_re2_takes_patterns_that_could_backtrack():
+    pytest.importorskip("re2")
+    x = strings(["a" * 200 + "!", "aaa", "a\udcff"])
+    check(node("RegexFullMatch", pattern="(a+)+"), {"x": x}, np.array([False, True, False]))
+    check(node("RegexFullMatch", pattern=r"\p{Greek}+"), {"x": strings(["αβ", "ab"])})
+    assert type(regex.compile_regex(r"\b\w\w+\b")) is regex.BacktrackingRegex
 
 
 def test_normalizer_needs_no_locale():

@@ -16,7 +16,7 @@ from ortpy.compiler.opdef.registry import operator
 from ortpy.compiler.opdef.signature import Ints
 from ortpy.errors import InvalidGraph
 from ortpy.runtime.constant import Array, Constant
-from ortpy.runtime.plan import Recipe
+from ortpy.runtime.plan import Plan, Recipe
 
 
 def _either(a: Value, b: Value) -> Fact:
@@ -68,6 +68,11 @@ def _empty_stacks(
     return empties
 
 
+def _prologue(node: Node) -> Plan | None:
+    """The steps that `hoist_invariants` has taken out of the body."""
+    return node.graphs[1].plan if len(node.graphs) > 1 else None
+
+
 def _loop_body_facts(node: Node) -> None:
     body, starts = node.attrs["body"], own_inputs(node)[2:]
     check_body(node, body, 2 + len(starts), 1 + max(len(starts), len(node.outputs)))
@@ -93,7 +98,9 @@ def loop(
 ) -> Recipe:
     stacks = node.outputs[len(v_initial) :]
     empties = _empty_stacks(stacks, body, 1 + len(v_initial), (0,) * len(stacks))
-    return kernels.Loop(body.plan, len(v_initial), empties, body.inputs[0].rank or 0)
+    return kernels.Loop(
+        body.plan, _prologue(node), len(v_initial), empties, body.inputs[0].rank or 0
+    )
 
 
 def _scan_parts(node: Node) -> tuple[list[Value], list[Value]]:
@@ -151,6 +158,6 @@ def scan(
         return list(zip(axes, directions, strict=True))
 
     carried = len(inputs) - num_scan_inputs
-    outputs = walks("output", len(body.outputs) - carried)
+    scanned, outputs = walks("input", num_scan_inputs), walks("output", len(body.outputs) - carried)
     empties = _empty_stacks(node.outputs[carried:], body, carried, tuple(x for x, _ in outputs))
-    return kernels.Scan(body.plan, carried, empties, walks("input", num_scan_inputs), outputs)
+    return kernels.Scan(body.plan, _prologue(node), carried, empties, scanned, outputs)

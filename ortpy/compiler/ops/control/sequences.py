@@ -31,18 +31,9 @@ def _listed(sequence: object) -> list[Array]:
 def _alike(tensors: list[Array]) -> list[Array]:
     if not all(isinstance(tensor, np.ndarray) for tensor in tensors):
         raise InvalidArgument("a sequence can hold only tensors")
-    if len(types := {tensor.dtype.name for tensor in tensors}) > 1:
-        raise InvalidArgument(f"a sequence cannot mix {' and '.join(sorted(types))}")
+    if len(types := {tensor.dtype for tensor in tensors}) > 1:
+        raise InvalidArgument(f"a sequence cannot mix {' and '.join(sorted(map(str, types)))}")
     return tensors
-
-
-def _index(position: Array, sequence: list[Array], *, past_end: bool = False) -> int:
-    if position.size != 1 or position.dtype.kind != "i":
-        raise InvalidArgument("position must be one integer")
-    index, length = int(position.item()), len(_listed(sequence))
-    if not -length <= index < length + past_end:
-        raise InvalidArgument(f"position is {index}, but the sequence has {length} tensors")
-    return index + length if index < 0 else index
 
 
 def _empty_facts(node: Node) -> Fact:
@@ -65,33 +56,22 @@ def _insert_facts(node: Node) -> Fact:
 
 @operator(since=11, facts=_insert_facts, keeps_halves=True)
 def sequence_insert(input_sequence: Value, tensor: Value, position: Value | None = None) -> Recipe:
-    def insert(sequence: list[Array], tensor: Array, position: Array | None = None) -> list[Array]:
-        longer = _listed(sequence).copy()
-        _alike([*sequence[:1], tensor])
-        at = len(sequence) if position is None else _index(position, sequence, past_end=True)
-        longer.insert(at, tensor)
-        return longer
-
-    return kernels.NumpyKernel(insert)
+    return kernels.SequenceInsert()
 
 
 @operator(since=11, facts=_container, keeps_halves=True)
 def sequence_erase(input_sequence: Value, position: Value | None = None) -> Recipe:
-    def erase(sequence: list[Array], position: Array | None = None) -> list[Array]:
-        at = _index(np.array(-1) if position is None else position, sequence)
-        return sequence[:at] + sequence[at + 1 :]
-
-    return kernels.NumpyKernel(erase)
+    return kernels.SequenceErase()
 
 
 @operator(since=11, keeps_halves=True)
 def sequence_at(input_sequence: Value, position: Value) -> Recipe:
-    return kernels.NumpyKernel(lambda sequence, position: sequence[_index(position, sequence)])
+    return kernels.SequenceAt()
 
 
 @operator(since=11, facts=lambda node: Fact(INT64, ()), keeps_halves=True)
 def sequence_length(input_sequence: Value) -> Recipe:
-    return kernels.NumpyKernel(lambda sequence: np.array(len(_listed(sequence)), np.int64))
+    return kernels.SequenceLength()
 
 
 @operator(since=11, facts=_container, keeps_halves=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -38,7 +37,9 @@ def convert(x: Array, to: int, saturate: bool, round_mode: str) -> Array:
         x = x.astype(np.int8 if source in SMALL_INTEGERS else np.float32)
 
     if to == dtypes.STRING:
-        return np.array([_spell(item) for item in x.ravel()], object).reshape(x.shape)
+        numbers = (x.view(np.uint8) if x.dtype == bool else x).ravel().tolist()
+        texts = map(_spell if x.dtype.kind == "f" else str, numbers)
+        return np.fromiter(texts, object, x.size).reshape(x.shape)
     if to == dtypes.FLOAT8E8M0:
         return _powers_of_two(x.astype(np.float64), saturate, round_mode)
     if to in SMALL_INTEGERS:
@@ -61,15 +62,13 @@ def _parse(strings: Array, whole: bool) -> Array:
         except (ValueError, OverflowError):
             raise InvalidArgument(f"cannot read {text!r} as a number of that type") from None
 
-    numbers = [number(text) for text in strings.ravel()]
+    numbers = list(map(number, strings.ravel().tolist()))
     return np.array(numbers, np.uint64 if whole else np.float64).reshape(strings.shape)
 
 
-def _spell(item: Any) -> str:
-    if item.dtype.kind != "f":
-        return str(int(item))
+def _spell(item: float) -> str:
     if math.isfinite(item):
-        return f"{float(item):.8g}"  # as onnxruntime, since later steps may look the text up
+        return f"{item:.8g}"  # as onnxruntime, since later steps may look the text up
     return "NaN" if math.isnan(item) else "INF" if item > 0 else "-INF"
 
 

@@ -1,4 +1,4 @@
-"""RE2's regular expressions, rewritten for Python's `re`."""
+"""RE2's regular expressions: run by `google-re2` if it is installed, or rewritten for `re`."""
 
 from __future__ import annotations
 
@@ -7,6 +7,9 @@ import itertools
 import re
 import sys
 import unicodedata
+from bisect import bisect_left
+from collections.abc import Sequence
+from importlib.util import find_spec
 
 from ortpy import errors
 
@@ -61,9 +64,7 @@ def _class_body(piece: str) -> str | None:
     if piece[:2] in (r"\p", r"\P"):
         name = piece[2:].strip("{^}")
         if name not in _categories():
-            raise errors.NotImplemented(
-                f"{piece}: of Unicode's classes, ortpy has only the general categories"
-            )
+            raise errors.NotImplemented(f"{piece}: Unicode's scripts need the package google-re2")
         ranges, negated = _categories()[name], (piece[1] == "P") != ("^" in piece)
     elif re.fullmatch(rf"\\[dswDSW]|{POSIX_CLASS}", piece):
         bounds = list(map(ord, NAMED_CLASSES[piece.strip("\\[:^]").lower()]))
@@ -134,16 +135,35 @@ def _alternatives(pattern: str) -> list[str]:
 
 
 class Regex:
-    def __init__(self, pattern: str) -> None:
-        try:
-            alternatives = _alternatives(pattern)
-            self.whole = re.compile("|".join(alternatives))
-            self.alternatives = [re.compile(alternative) for alternative in alternatives]
-        except (re.error, LookupError, ValueError, OverflowError, RecursionError) as error:
-            raise errors.InvalidGraph(f"{pattern!r} is not a regular expression: {error}") from None
+    def matches(self, text: str) -> bool:
+        raise NotImplementedError
 
     def spans(self, text: str, shortest: int = 0) -> list[tuple[int, int]]:
-        """Where the matches lie. Of the outermost alternatives, the longest counts."""
+        """Where the leftmost longest matches lie."""
+        raise NotImplementedError
+
+    def tokens(self, text: str, shortest: int) -> list[str]:
+        return [text[start:end] for start, end in self.spans(text, shortest)]
+
+    def split(self, text: str) -> list[str]:
+        pieces, position = [], 0
+        for start, end in self.spans(text):
+            pieces.append(text[position:start])
+            position = max(end, start + 1)
+        return [*pieces, text[position:]]
+
+
+class BacktrackingRegex(Regex):
+    def __init__(self, pattern: str) -> None:
+        alternatives = _alternatives(pattern)
+        self.whole = re.compile("|".join(alternatives))
+        self.alternatives = [re.compile(alternative) for alternative in alternatives]
+
+    def matches(self, text: str) -> bool:
+        return self.whole.fullmatch(text) is not None
+
+    def spans(self, text: str, shortest: int = 0) -> list[tuple[int, int]]:
+        """Only of the outermost alternatives does the longest count."""
         spans, position = [], 0
         while position <= len(text) and (match := self.whole.search(text, position)):
             start = match.start()
@@ -156,11 +176,58 @@ class Regex:
     def tokens(self, text: str, shortest: int) -> list[str]:
         if len(self.alternatives) == 1 and shortest == 1:
             return list(filter(None, self.whole.findall(text)))
-        return [text[start:end] for start, end in self.spans(text, shortest)]
+        return super().tokens(text, shortest)
 
-    def split(self, text: str) -> list[str]:
-        pieces, position = [], 0
-        for start, end in self.spans(text):
-            pieces.append(text[position:start])
-            position = max(end, start + 1)
-        return [*pieces, text[position:]]
+
+class LinearRegex(Regex):
+    """It works on UTF-8, as feeds may hold bytes that are not text."""
+
+    def __init__(self, pattern: str) -> None:
+        import re2
+
+        options = re2.Options()
+        options.longest_match = options.never_capture = True
+        options.log_errors = False
+        try:
+            self.compiled = re2.compile(_utf8(pattern), options)
+        except re2.error as error:
+            raise re.error(error.args[0].decode(errors="replace")) from None
+
+    def matches(self, text: str) -> bool:
+        return self.compiled.fullmatch(_utf8(text)) is not None
+
+    def spans(self, text: str, shortest: int = 0) -> list[tuple[int, int]]:
+        data, spans, position = _utf8(text), [], 0
+        # Where each character starts, and where the last one ends.
+        offsets: Sequence[int] = range(len(data) + 1)
+        if len(data) != len(text):
+            offsets = list(itertools.accumulate(map(len, map(_utf8, text)), initial=0))
+        while position <= len(text) and (match := self.compiled.search(data, offsets[position])):
+            start, end = (bisect_left(offsets, offset) for offset in match.span())
+            if end - start >= shortest:
+                spans.append((start, end))
+            position = end if end - start >= max(shortest, 1) else start + 1
+        return spans
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def _cannot_backtrack(pattern: str) -> bool:
+    """True of single characters and classes, of which only the last repeats."""
+    pieces = PIECE.findall(pattern)
+    if pieces[-3:] in ([r"\w", "+", r"\b"], [r"\w", "*", r"\b"]):  # scikit-learn's words
+        pieces.pop()
+    if pieces[-1:] in (["+"], ["*"]):
+        pieces.pop()
+    return not any(piece[0] in "(|*+?{" or r"\p" in piece.lower() for piece in pieces)
+
+
+def compile_regex(pattern: str) -> Regex:
+    """`re` can take exponential time, but on the simplest patterns it is many times quicker."""
+    is_linear = not _cannot_backtrack(pattern) and find_spec("re2") is not None
+    try:
+        return LinearRegex(pattern) if is_linear else BacktrackingRegex(pattern)
+    except (re.error, LookupError, ValueError, OverflowError, RecursionError) as error:
+        raise errors.InvalidGraph(f"{pattern!r} is not a regular expression: {error}") from None

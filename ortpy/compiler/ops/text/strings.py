@@ -14,7 +14,7 @@ from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.facts import broadcast, same_rank
 from ortpy.compiler.opdef.registry import INTERNAL, MICROSOFT, composite, operator
 from ortpy.compiler.opdef.signature import Floats, Ints, Strings
-from ortpy.compiler.ops.text.regex import Regex
+from ortpy.compiler.ops.text.regex import compile_regex
 from ortpy.errors import InvalidArgument, InvalidGraph
 from ortpy.runtime.constant import Array
 from ortpy.runtime.plan import Recipe
@@ -96,20 +96,14 @@ def string_concat(x: Value, y: Value) -> Recipe:
 
 @operator(facts=_split_up)
 def string_split(x: Value, *, delimiter: str = "", maxsplit: int = -1) -> Recipe:
-    def split(x: Array) -> tuple[Array, Array]:
-        rows = [text.split(delimiter or None, maxsplit) for text in _strings(x)]
-        return _padded(rows, x.shape, ""), np.array(list(map(len, rows)), np.int64).reshape(x.shape)
-
-    return kernels.NumpyKernel(split)
+    return kernels.StringSplit(delimiter, maxsplit)
 
 
 @operator(facts=lambda node: Fact(BOOL, node.inputs[0].shape))
 def regex_full_match(x: Value, *, pattern: str = "") -> Recipe:
-    matches = Regex(pattern).whole.fullmatch
+    matches = compile_regex(pattern).matches
     return kernels.NumpyKernel(
-        lambda x: np.array([matches(text) is not None for text in _strings(x)], bool).reshape(
-            x.shape
-        )
+        lambda x: np.fromiter(map(matches, _strings(x)), bool, x.size).reshape(x.shape)
     )
 
 
@@ -126,7 +120,7 @@ def tokenizer(
     if mincharnum < 1 or not (separators or tokenexp):
         raise InvalidGraph("a Tokenizer needs a positive mincharnum, and separators or tokenexp")
     by_character = separators == ("",) if separators else tokenexp == "."
-    expressions = [Regex(pattern) for pattern in separators or (tokenexp,)]
+    expressions = [compile_regex(pattern) for pattern in separators or (tokenexp,)]
 
     def tokens_of(text: str) -> list[str]:
         if by_character:
