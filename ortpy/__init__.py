@@ -17,6 +17,7 @@ except ModuleNotFoundError as error:
         "`make build` in that checkout, or start Python elsewhere to use an installed ortpy."
     ) from None
 
+from ortpy._kernels.seeds import set_seed
 from ortpy.api.environment import (
     disable_telemetry_events,
     enable_telemetry_events,
@@ -27,6 +28,7 @@ from ortpy.api.environment import (
     get_version_string,
     preload_dlls,
     set_default_logger_verbosity,
+    set_global_thread_pool_sizes,
 )
 from ortpy.api.metadata import ModelMetadata, NodeArg
 from ortpy.errors import (
@@ -52,6 +54,16 @@ from ortpy.version import VERSION
 if TYPE_CHECKING:
     from ortpy.api.binding import IOBinding
     from ortpy.api.cluster import map_dask
+    from ortpy.api.devices import (
+        OrtAllocatorType,
+        OrtArenaCfg,
+        OrtDevice,
+        OrtDeviceMemoryType,
+        OrtMemoryInfo,
+        OrtMemoryInfoDeviceType,
+        OrtMemType,
+        create_and_register_allocator,
+    )
     from ortpy.api.values import OrtValue
     from ortpy.dropin import replace_onnxruntime
     from ortpy.generation.decoder import Decoder
@@ -72,10 +84,18 @@ __all__ = [
     "ModelMetadata",
     "NoSuchFile",
     "NodeArg",
+    "OrtAllocatorType",
+    "OrtArenaCfg",
+    "OrtDevice",
+    "OrtDeviceMemoryType",
+    "OrtMemType",
+    "OrtMemoryInfo",
+    "OrtMemoryInfoDeviceType",
     "OrtValue",
     "RunOptions",
     "RuntimeException",
     "SessionOptions",
+    "create_and_register_allocator",
     "disable_telemetry_events",
     "enable_telemetry_events",
     "get_all_providers",
@@ -88,10 +108,20 @@ __all__ = [
     "replace_onnxruntime",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_global_thread_pool_sizes",
+    "set_seed",
 ]
 
 # Imported on first use, to keep them out of every cold start.
 _LAZY_MODULES = {
+    "OrtAllocatorType": "ortpy.api.devices",
+    "OrtArenaCfg": "ortpy.api.devices",
+    "OrtDevice": "ortpy.api.devices",
+    "OrtDeviceMemoryType": "ortpy.api.devices",
+    "OrtMemType": "ortpy.api.devices",
+    "OrtMemoryInfo": "ortpy.api.devices",
+    "OrtMemoryInfoDeviceType": "ortpy.api.devices",
+    "create_and_register_allocator": "ortpy.api.devices",
     "Decoder": "ortpy.generation.decoder",
     "IOBinding": "ortpy.api.binding",
     "OrtValue": "ortpy.api.values",

@@ -87,6 +87,7 @@ class SessionOptions(Options):
     __module__ = "ortpy"
 
     intra_op_num_threads: int = 0
+    use_per_session_threads: bool = True  # if not, `set_global_thread_pool_sizes` decides
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
     optimized_model_filepath: str = ""
     enable_profiling: bool = False
@@ -110,7 +111,6 @@ class SessionOptions(Options):
     enable_mem_reuse: bool = True
     log_verbosity_level: int = 0
     use_deterministic_compute: bool = False
-    use_per_session_threads: bool = True
 
     def __init__(self) -> None:
         self._config: dict[str, str] = {}

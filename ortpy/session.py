@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ortpy._kernels.runtime.core import ISA
 from ortpy._kernels.runtime.program import Program, StepFailure
-from ortpy.api.environment import CPU_PROVIDER, Providers, warn_of_other_providers
+from ortpy.api.environment import CPU_PROVIDER, Providers, thread_count, warn_of_other_providers
 from ortpy.api.feeds import arguments_for, inputs_of
 from ortpy.api.loader import load
 from ortpy.api.metadata import ModelMetadata, NodeArg
@@ -20,10 +20,11 @@ from ortpy.options import RunOptions, SessionOptions
 from ortpy.runtime.interface import no_such_name
 from ortpy.runtime.labels import explain
 from ortpy.runtime.log import INFO, log
-from ortpy.runtime.machine import default_threads, usable_memory
+from ortpy.runtime.machine import usable_memory
 
 if TYPE_CHECKING:
     from ortpy.api.binding import IOBinding
+    from ortpy.api.devices import OrtMemoryInfo
     from ortpy.api.overrides import Overrides
     from ortpy.api.profiling import Profiler
     from ortpy.api.values import OrtValue
@@ -58,8 +59,8 @@ class InferenceSession:
 
     def _load(self, source: str | bytes, options: SessionOptions) -> None:
         started = time.monotonic_ns()
-        threads = options.intra_op_num_threads
-        self._threads = min(threads, MAX_THREADS) if threads > 0 else default_threads()
+        asked, is_per_session = options.intra_op_num_threads, options.use_per_session_threads
+        self._threads = min(thread_count(asked, is_per_session=is_per_session), MAX_THREADS)
         loaded = load(source, options, self._threads)
         self._program, interface, weight_bytes, files, self._cache_entry = loaded
         self._interface, self._metadata = interface, ModelMetadata(interface.metadata)
@@ -206,6 +207,16 @@ class InferenceSession:
     def get_overridable_initializers(self) -> list[NodeArg]:
         overridable = {*self._interface.defaults, *self._interface.fixed}
         return [NodeArg(*it) for it in self._interface.inputs if it[0] in overridable]
+
+    def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
+        from ortpy.api.devices import CPU_MEMORY
+
+        return [CPU_MEMORY] * len(self.get_inputs())
+
+    def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
+        from ortpy.api.devices import CPU_MEMORY
+
+        return [CPU_MEMORY] * len(self._interface.outputs)
 
     def get_modelmeta(self) -> ModelMetadata:
         return self._metadata

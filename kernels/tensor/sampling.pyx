@@ -15,7 +15,7 @@ from ortpy._kernels.runtime.core cimport (
 import os
 import struct
 
-from ortpy._kernels import errors
+from ortpy._kernels import errors, seeds
 
 
 cdef extern from "micro/normal.h" nogil:
@@ -54,10 +54,10 @@ cdef class Sampler(Kernel):
     cdef uint64_t key, runs
     cdef bint is_seeded
 
-    def __init__(self, seed):
-        self.is_seeded = seed is not None
-        key = struct.pack("<d", seed) if self.is_seeded else os.urandom(8)
-        self.key = bits_at(int.from_bytes(key, "little"), 0)
+    def __init__(self, seed, node_name):
+        key = seeds.key_for(node_name) if seed is None else struct.pack("<d", seed)
+        self.is_seeded = key is not None
+        self.key = bits_at(int.from_bytes(key or os.urandom(8), "little"), 0)
 
     cdef uint64_t next_stream(self) noexcept nogil:
         # Forked processes inherit the key, and must not all draw the same noise.
@@ -121,8 +121,9 @@ cdef class Random(Sampler):
     cdef int dtype
     cdef double first, second
 
-    def __init__(self, bint is_normal, bint is_double, double first, double second, seed):
-        super().__init__(seed)
+    def __init__(self, bint is_normal, bint is_double, double first, double second, seed,
+                 node_name):
+        super().__init__(seed, node_name)
         self.is_normal, self.dtype = is_normal, FLOAT64 if is_double else FLOAT32
         self.first, self.second = first, second
 
@@ -149,8 +150,8 @@ cdef class Multinomial(Sampler):
     """Draws int64 classes for each row of float64 log-probabilities."""
     cdef int64_t samples
 
-    def __init__(self, int64_t samples, seed):
-        super().__init__(seed)
+    def __init__(self, int64_t samples, seed, node_name):
+        super().__init__(seed, node_name)
         self.samples = samples
 
     cdef int prepare(self, Call *call) except -1 nogil:

@@ -2,16 +2,33 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from ortpy._kernels.runtime.core import ISA
+from ortpy.runtime.machine import default_threads
 from ortpy.version import VERSION
 
 CPU_PROVIDER = "CPUExecutionProvider"
 
 Providers = Sequence[str | tuple[str, dict[Any, Any]]]
+
+_global_threads = 0
+
+
+def set_global_thread_pool_sizes(
+    intra_op_num_threads: int = 0, inter_op_num_threads: int = 0
+) -> None:
+    """For later sessions that name no number of threads, or turn `use_per_session_threads` off."""
+    global _global_threads
+    _global_threads = max(operator.index(intra_op_num_threads), 0)
+
+
+def thread_count(asked: int, *, is_per_session: bool) -> int:
+    own = max(asked, 0) if is_per_session or not _global_threads else 0
+    return own or _global_threads or default_threads()
 
 
 def get_available_providers() -> list[str]:

@@ -24,6 +24,7 @@ COMMANDS = {
     "debug": "trace a failure, a NaN or an infinity back to where it arose",
     "cache": "list, fill or clear the cache of compiled models",
     "exec": "run a Python program with ortpy in onnxruntime's place",
+    "stand-in": "write a wheel named onnxruntime that answers that import with ortpy",
     "demo": "classify handwritten digits with a small built-in model",
 }
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
+import importlib
 import os
 import resource
 import sys
@@ -22,6 +22,7 @@ from ortpy.cli import arguments
 from ortpy.cli.difference import difference
 from ortpy.cli.inputs import gather_feeds, open_session
 from ortpy.cli.terminal import Progress, byte_size, say, say_table, to_json
+from ortpy.dropin import real_package
 from ortpy.errors import Fail, InvalidArgument
 
 MAX_CONCURRENT = 1024
@@ -58,8 +59,8 @@ def configure(parser: ArgumentParser) -> None:
 def main(args: Namespace) -> int:
     if args.concurrent > MAX_CONCURRENT:
         raise InvalidArgument(f"-c takes at most {MAX_CONCURRENT} calls at once")
-    if args.compare and importlib.util.find_spec("onnxruntime") is None:
-        raise Fail("--compare needs onnxruntime, which is not installed")
+    if args.compare and real_package.folder() is None:
+        raise Fail("--compare needs the real onnxruntime, which is not installed")
     options = arguments.session_options(args)
     options.log_severity_level = 1 if args.verbose else -1
     if args.profile:

@@ -2,78 +2,87 @@
 
 from __future__ import annotations
 
+import importlib
+import sys
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 import ortpy
-from ortpy import errors
-from ortpy.dropin.type_helper import TypeHelper
-
-API_VERSION = "1.32.0"  # the onnxruntime whose API ortpy follows; libraries compare it with theirs
-
-# Classes that `except` clauses name, and ortpy never raises.
-UNRAISED = (
-    *("DeviceReset", "EPFail", "EngineError", "ModelLoadCanceled", "ModelLoaded"),
-    *("ModelRequiresCompilation", "NoModel", "NotFound"),
-)
-OWN_NAMES = ("map_dask", "replace_onnxruntime", *errors.__all__)
-
-
-def _modules() -> dict[str, dict[str, Any]]:
-    api = {name: getattr(ortpy, name) for name in ortpy.__all__ if name not in OWN_NAMES}
-    api |= {"SessionIOBinding": ortpy.IOBinding, "get_version_string": lambda: API_VERSION}
-    native = api | {name: getattr(errors, name) for name in errors.__all__}
-    native |= {name: type(name, (errors.Fail,), {}) for name in UNRAISED}
-    return {
-        "onnxruntime": api | {"__version__": API_VERSION, "__file__": ortpy.__file__},
-        "onnxruntime.capi": {},
-        "onnxruntime.capi._pybind_state": native,
-        "onnxruntime.capi.onnxruntime_pybind11_state": native,
-        "onnxruntime.capi.onnxruntime_inference_collection": api
-        | {"Session": ortpy.InferenceSession},
-        "onnxruntime.transformers": {},
-        "onnxruntime.transformers.io_binding_helper": {"TypeHelper": TypeHelper},
-    }
+from ortpy.dropin import omissions, real_package
+from ortpy.dropin.names import MODULES, NATIVE_MODULES, ROOT
 
 
 class Finder:
-    """A meta path finder and loader."""
+    """A meta path finder and loader. With `has_metadata`, a wheel describes the distribution."""
 
-    def __init__(self) -> None:
-        self.modules = _modules()
+    def __init__(self, version: str, *, has_metadata: bool) -> None:
+        self.version, self.has_metadata = version, has_metadata
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name not in self.modules:
+        if name != ROOT and not name.startswith(f"{ROOT}."):
             return None
-        loader: Any = self
-        return ModuleSpec(name, loader, origin=ortpy.__file__, is_package=True)
+        if spec := real_package.find_spec(name):
+            return spec
+        if name in MODULES:
+            loader: Any = self
+            return ModuleSpec(name, loader, origin=ortpy.__file__, is_package=True)
+        is_ours = getattr(sys.modules.get(name.rpartition(".")[0]), "__path__", None) == []
+        # An import deserves a reason. A probe by importlib.util.find_spec must get None.
+        if is_ours and sys._getframe(2).f_code.co_name == "_find_and_load_unlocked":
+            # Given a `name`, `from onnxruntime import x` would drop this for a message of its own.
+            raise ModuleNotFoundError(omissions.explain(name))
+        return None
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module).update(self.modules[module.__name__])
+        """Names are fetched on first use, so that the import costs no more than ortpy's own."""
+        homes = MODULES[module.__name__]
+
+        def fetch(name: str) -> Any:
+            if name in homes:
+                home, _, attribute = homes[name].partition(":")
+                setattr(module, name, getattr(importlib.import_module(home), attribute or name))
+                omissions.explain_absent_methods(attribute or name)
+                return vars(module)[name]
+            if module.__name__ in NATIVE_MODULES and (tool := real_package.native_tool(name)):
+                return tool
+            raise AttributeError(omissions.explain(f"{module.__name__}.{name}"))
+
+        def names() -> list[str]:
+            return sorted({*vars(module), *homes})
+
+        public = [name for name in homes if name != "NotImplemented"]  # would hide Python's own
+        vars(module).update(__getattr__=fetch, __dir__=names, __all__=public, __path__=[])
+        if "InferenceSession" in homes:
+            vars(module).update(get_version_string=lambda: self.version)
+        if module.__name__ == ROOT:
+            vars(module).setdefault("__file__", ortpy.__file__)
+            vars(module).update(__version__=self.version)
         # As in onnxruntime, `capi` and its modules need no import of their own.
-        for name in self.modules:
-            if name.rpartition(".")[0] == module.__name__ and name.startswith("onnxruntime.capi"):
-                __import__(name)
+        for name in MODULES:
+            if name.rpartition(".")[0] == module.__name__ and name.startswith(f"{ROOT}.capi"):
+                importlib.import_module(name)
 
     def invalidate_caches(self) -> None:
         pass
 
     def find_distributions(self, context: Any = None) -> Iterator[Any]:
+        if self.has_metadata or (getattr(context, "name", None) or ROOT).lower() != ROOT:
+            return
         from importlib.metadata import Distribution
         from pathlib import Path
 
+        metadata = f"Metadata-Version: 2.1\nName: {ROOT}\nVersion: {self.version}\n"
+
         class StandIn(Distribution):
             def read_text(self, filename: str) -> str | None:
-                metadata = f"Metadata-Version: 2.1\nName: onnxruntime\nVersion: {API_VERSION}\n"
-                return {"METADATA": metadata, "top_level.txt": "onnxruntime\n"}.get(filename)
+                return {"METADATA": metadata, "top_level.txt": f"{ROOT}\n"}.get(filename)
 
             def locate_file(self, path: Any) -> Any:
                 return Path(__file__).parent / path
 
-        if (getattr(context, "name", None) or "onnxruntime").lower() == "onnxruntime":
-            yield StandIn()
+        yield StandIn()

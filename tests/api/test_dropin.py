@@ -3,25 +3,30 @@
 import inspect
 import subprocess
 import sys
+from enum import EnumType
 
 import numpy as np
+import onnx
 import pytest
 from support import build, i64, load, rand
 
 import ortpy
+from ortpy.dropin import names, omissions
 
 onnxruntime = pytest.importorskip("onnxruntime")  # after support, which turns its telemetry off
 
 # Removing a name from this list breaks users' code.
 PUBLIC = """
-    ExecutionMode ExecutionOrder Fail GraphOptimizationLevel IOBinding InferenceSession
-    InvalidArgument InvalidGraph InvalidProtobuf ModelMetadata NoSuchFile NodeArg
-    OrtValue RunOptions RuntimeException SessionOptions disable_telemetry_events
-    enable_telemetry_events get_all_providers get_available_providers get_build_info get_device
-    get_version_string map_dask preload_dlls replace_onnxruntime set_default_logger_severity
-    set_default_logger_verbosity
+    Decoder ExecutionMode ExecutionOrder Fail GraphOptimizationLevel IOBinding InferenceSession
+    InvalidArgument InvalidGraph InvalidProtobuf ModelMetadata NoSuchFile NodeArg OrtAllocatorType
+    OrtArenaCfg OrtDevice OrtDeviceMemoryType OrtMemType OrtMemoryInfo OrtMemoryInfoDeviceType
+    OrtValue RunOptions RuntimeException SessionOptions create_and_register_allocator
+    disable_telemetry_events enable_telemetry_events get_all_providers get_available_providers
+    get_build_info get_device get_version_string map_dask preload_dlls replace_onnxruntime
+    set_default_logger_severity set_default_logger_verbosity set_global_thread_pool_sizes set_seed
 """
 OWN_MEMBERS = {"add_custom_operator", "enable_winograd", "memory_limit", "precision"}
+OWN_MEMBERS |= {"cache_dir", "cache_limit"}
 CLASSES = ["InferenceSession", "SessionOptions", "RunOptions", "OrtValue", "IOBinding", "NodeArg"]
 X = rand(2, 3)
 
@@ -37,13 +42,14 @@ def python(script):
 def test_the_public_names():
     assert ortpy.__all__ == PUBLIC.split()
     theirs = public(onnxruntime) | public(onnxruntime.capi.onnxruntime_pybind11_state)
-    assert set(ortpy.__all__) - theirs == {"map_dask", "replace_onnxruntime"}
+    assert set(ortpy.__all__) - theirs == set(names.OWN_NAMES) - set(ortpy.errors.__all__)
 
 
 @pytest.mark.parametrize("name", CLASSES)
 def test_members_and_their_parameters_are_onnxruntimes(name):
     ours, theirs = getattr(ortpy, name), getattr(onnxruntime, name)
     assert public(ours) - public(theirs) <= OWN_MEMBERS
+    assert public(theirs) - public(ours) == set(omissions.ABSENT_METHODS.get(name, "").split())
     for member in public(ours) - OWN_MEMBERS:
         if inspect.isfunction(method := getattr(theirs, member)):
             parameters = inspect.signature(getattr(ours, member)).parameters
@@ -58,10 +64,59 @@ def test_defaults(name):
             assert getattr(ours, option) == getattr(default, "value", default), option
 
 
-@pytest.mark.parametrize("name", ["GraphOptimizationLevel", "ExecutionMode", "ExecutionOrder"])
+@pytest.mark.parametrize("name", [n for n in ortpy.__all__ if type(getattr(ortpy, n)) is EnumType])
 def test_enumerations(name):
-    members = getattr(onnxruntime, name).__members__
-    assert getattr(ortpy, name).__members__ == {key: int(value) for key, value in members.items()}
+    def described(runtime):
+        members = getattr(runtime, name).__members__
+        return {key: (int(x), str(x), f"{x}", bool(x)) for key, x in members.items()}
+
+    assert described(ortpy) == described(onnxruntime)
+
+
+def test_the_cpu_is_described_as_onnxruntime_does():
+    def described(r):
+        device = r.OrtDevice.make("cpu", 0)
+        info = r.OrtMemoryInfo("Cpu", r.OrtAllocatorType(1), 0, r.OrtMemType.DEFAULT)
+        session = load(build("y = Relu(x)", {"x": X}), runtime=r)
+        infos = [info, *session.get_input_memory_infos(), *session.get_output_memory_infos()]
+        fields = sorted(public(onnxruntime.OrtMemoryInfo) - {"create_v2"})
+        methods = sorted(public(onnxruntime.OrtDevice) - {"make"})
+        facts = [getattr(device, method)() for method in methods]
+        return facts + [str(getattr(info, field)) for info in infos for field in fields]
+
+    assert described(ortpy) == described(onnxruntime)
+    with pytest.raises(ortpy.InvalidArgument, match="ortpy has only the device 'cpu'"):
+        ortpy.OrtDevice.make("cuda", 0)
+    with pytest.raises(ortpy.InvalidArgument, match="ortpy has only the device 'cpu'"):
+        ortpy.OrtMemoryInfo("Cuda", ortpy.OrtAllocatorType(1), 0, ortpy.OrtMemType.DEFAULT)
+
+
+def test_a_seed_repeats_the_random_operators_that_have_none(monkeypatch):
+    monkeypatch.setattr("ortpy._kernels.seeds._seed", None)
+    model = build("a = RandomNormalLike(x)  b = RandomNormalLike(x)", {"x": X}, "ab")
+
+    def draws():
+        session = load(model)
+        return [y.tolist() for _ in range(2) for y in session.run(None, {"x": X})]
+
+    assert draws() != draws()
+    ortpy.set_seed(7)
+    first = draws()
+    assert draws() == first
+    assert len(set(map(str, first))) == 4
+    ortpy.set_seed(8)
+    assert draws() != first
+
+
+def test_the_global_number_of_threads(monkeypatch):
+    monkeypatch.setattr("ortpy.api.environment._global_threads", 0)
+    model, options = build("y = Relu(x)", {"x": X}), ortpy.SessionOptions()
+    ortpy.set_global_thread_pool_sizes(5, 1)
+    assert ortpy.InferenceSession(model, options)._threads == 5
+    options.intra_op_num_threads = 3
+    assert ortpy.InferenceSession(model, options)._threads == 3
+    options.use_per_session_threads = False
+    assert ortpy.InferenceSession(model, options)._threads == 5
 
 
 def test_descriptions():
@@ -140,3 +195,32 @@ assert importlib.util.find_spec("onnxruntime.training") is None
 
 def test_replacing_too_late_says_so():
     assert "too late" in python("import onnxruntime, ortpy; ortpy.replace_onnxruntime()").stderr
+
+
+def test_the_offline_tools_pass_through_and_calibrate_on_ortpy(tmp_path):
+    w = rand(64, 32)
+    model = build("y = MatMul(x, w)", {"x": rand(4, 64)}, consts={"w": w}, opset=17)
+    onnx.save(onnx.shape_inference.infer_shapes(model), tmp_path / "float.onnx")
+    result = python(f"""
+import os, sys, numpy, ortpy
+ortpy.replace_onnxruntime()
+os.chdir({str(tmp_path)!r})
+import onnxruntime
+from onnxruntime import quantization
+from onnxruntime.datasets import get_example
+from onnxruntime.tools import make_dynamic_shape_fixed
+feed = dict(x=numpy.linspace(-1, 1, 256, dtype="float32").reshape(4, 64))
+class Samples(quantization.CalibrationDataReader):
+    rest = [None, feed]
+    def get_next(self): return self.rest.pop()
+quantization.quantize_static("float.onnx", "static.onnx", Samples())
+assert not any(name.startswith("_real_onnxruntime") for name in sys.modules)
+want, got = (ortpy.InferenceSession(f"{{n}}.onnx").run(None, feed)[0] for n in ("float", "static"))
+assert 0 < abs(got - want).max() < 0.03 * abs(want).max()
+assert ortpy.InferenceSession(get_example("sigmoid.onnx"))
+from onnxruntime.capi._pybind_state import InferenceSession, quantize_matmul_4bits
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+assert callable(quantize_matmul_4bits)
+assert (InferenceSession, Fail) == (ortpy.InferenceSession, ortpy.Fail)
+""")
+    assert result.returncode == 0, result.stderr

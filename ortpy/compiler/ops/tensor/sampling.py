@@ -18,9 +18,16 @@ def _random_facts(node: Node) -> Fact:
 
 @operator(domain=INTERNAL, facts=_random_facts, random=True)
 def random(
-    shape: Value, *, normal: bool, dtype: int, first: float, second: float, seed: float | None
+    shape: Value,
+    *,
+    normal: bool,
+    dtype: int,
+    first: float,
+    second: float,
+    seed: float | None,
+    node: Node,
 ) -> Recipe:
-    return kernels.Random(normal, dtype == FLOAT64, first, second, seed)
+    return kernels.Random(normal, dtype == FLOAT64, first, second, seed, str(node))
 
 
 def _draw(
@@ -108,8 +115,8 @@ def _class_facts(node: Node) -> Fact:
 
 
 @operator("Multinomial", domain=INTERNAL, facts=_class_facts, random=True)
-def draw_classes(input: Value, *, sample_size: int, seed: float | None) -> Recipe:
-    return kernels.Multinomial(sample_size, seed)
+def draw_classes(input: Value, *, sample_size: int, seed: float | None, node: Node) -> Recipe:
+    return kernels.Multinomial(sample_size, seed, str(node))
 
 
 @composite(since=7, random=True)
