@@ -14,9 +14,8 @@ from ortpy.api.feeds import convert
 from ortpy.errors import InvalidArgument
 from ortpy.runtime.constant import Array
 from ortpy.runtime.interface import ValueType
+from ortpy.runtime.precisions import PRECISIONS
 from ortpy.runtime.settings import CustomOperator
-
-PRECISIONS = ("float32", "bfloat16")
 
 
 class Choice(IntEnum):
@@ -74,11 +73,16 @@ def _like(default: Any, value: Any, name: str) -> Any:
             value = type(default)(operator.index(value))
     except (TypeError, ValueError):
         raise TypeError(f"{name} takes a {type(default).__name__}, not {value!r}") from None
-    if name == "precision" and value not in PRECISIONS:
-        raise InvalidArgument(f"precision must be 'float32' or 'bfloat16', not {value!r}")
+    if name == "precision":
+        _check_precision(value, name)
     if name in ("memory_limit", "cache_limit") and not 0 <= value < 1 << 63:
         raise InvalidArgument(f"{name} must be a number of bytes, or 0 by default, not {value}")
     return value
+
+
+def _check_precision(value: str, origin: str) -> None:
+    if value not in PRECISIONS:
+        raise InvalidArgument(f"{origin} must be one of {', '.join(PRECISIONS)}, not {value!r}")
 
 
 class SessionOptions(Options):
@@ -97,7 +101,7 @@ class SessionOptions(Options):
 
     # ortpy's own
     memory_limit: int = 0  # bytes of intermediate tensors in one call; 0 is the machine's memory
-    precision: str = "float32"
+    precision: str = "float32"  # or $ORTPY_PRECISION
     enable_winograd: bool = True
     cache_dir: str = ""  # where compiled models are kept; "" is $ORTPY_CACHE_DIR, or no cache
     cache_limit: int = 0  # bytes in that folder; 0 is $ORTPY_CACHE_LIMIT_MB, or 10 GB
@@ -119,9 +123,12 @@ class SessionOptions(Options):
         self._initializers: dict[str, Array] = {}
         self._files: dict[str, bytes] = {}
         self._operators: dict[str, CustomOperator] = {}
+        if precision := os.environ.get("ORTPY_PRECISION", "").strip():
+            _check_precision(precision, "ORTPY_PRECISION")
+            self.precision = precision
 
     def __copy__(self) -> SessionOptions:
-        copy = SessionOptions()
+        copy = SessionOptions.__new__(SessionOptions)
         vars(copy).update({k: dict(v) if type(v) is dict else v for k, v in vars(self).items()})
         return copy
 

@@ -41,6 +41,7 @@ class InferenceSession:
         *("__dict__", "__weakref__", "_arguments", "_model_path", "_output_indices", "_profiler"),
         *("_program", "_provider_options", "_providers", "_sess_options", "_threads"),
         *("_cache_entry", "_interface", "_memory_limit", "_metadata", "_original", "_overrides"),
+        "_weight_bytes",
     )
 
     def __init__(
@@ -62,7 +63,7 @@ class InferenceSession:
         asked, is_per_session = options.intra_op_num_threads, options.use_per_session_threads
         self._threads = min(thread_count(asked, is_per_session=is_per_session), MAX_THREADS)
         loaded = load(source, options, self._threads)
-        self._program, interface, weight_bytes, files, self._cache_entry = loaded
+        self._program, interface, self._weight_bytes, files, self._cache_entry = loaded
         self._interface, self._metadata = interface, ModelMetadata(interface.metadata)
         self._arguments = inputs_of(interface)
         self._output_indices = {name: i for i, (name, _) in enumerate(interface.outputs)}
@@ -87,7 +88,7 @@ class InferenceSession:
         seconds = (time.monotonic_ns() - started) / 1e9
         message = (
             f"loaded {self._model_path or 'a model'} in {seconds:.3f} s: "
-            f"{len(self._program.kernels)} steps, {weight_bytes:,} bytes of weights, "
+            f"{len(self._program.kernels)} steps, {self._weight_bytes:,} bytes of weights, "
             f"{self._threads} threads, {ISA}{', from the cache' if self._cache_entry else ''}"
         )
         log(INFO, message, options.log_severity_level, options.logid)

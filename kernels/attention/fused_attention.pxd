@@ -38,6 +38,8 @@ cdef extern from "micro/attention.h" nogil:
         float *sinks
         AttentionMask *masks
         Upcoming *upcoming
+        const void *int16
+        char *rounded
         RowSoftmax *softmax
 
     ctypedef struct AttentionOps:

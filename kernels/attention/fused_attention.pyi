@@ -18,4 +18,5 @@ class Attention(Kernel):
         grouped: bool,
         short_masks: bool,
         zeroed_rows: str,
+        in_int16: bool = False,
     ) -> None: ...

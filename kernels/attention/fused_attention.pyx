@@ -1,4 +1,4 @@
-# distutils: sources = kernels/native/micro/attention.c
+# distutils: sources = kernels/native/micro/attention.c kernels/native/micro/attention_int16.c
 """Attention in one pass: the scores never leave the cache."""
 
 from cpython.object cimport PyObject
@@ -7,8 +7,8 @@ from libc.string cimport memcpy
 
 from ortpy._kernels.runtime.core cimport (
     BFLOAT16, BOOL, DECLINED, FLOAT16, FLOAT32, INT8, INT64, MAX_RANK, Call, Isa, Kernel, Tensor,
-    active_isa, ceil_div, checked_product, checked_sum, element_count, expect_type, item_size,
-    optional_input, parallel_for, parallel_ranges, round_up, set_shape,
+    active_extensions, active_isa, ceil_div, checked_product, checked_sum, element_count,
+    expect_type, item_size, optional_input, parallel_for, parallel_ranges, round_up, set_shape,
 )
 from ortpy._kernels.attention.operands cimport (
     MAX_STAGES, Layout, Matrices, Stages, View, broadcast_into, dense_layout, matrix_offset,
@@ -19,6 +19,17 @@ from ortpy._kernels import errors
 
 cdef extern from "micro/attention.h" nogil:
     const AttentionOps *attention_for(Isa isa)
+
+cdef extern from "micro/attention_int16.h" nogil:
+    enum:
+        ATTENTION_KEYS, INT16_MAX_DEPTH
+
+    ctypedef struct Int16AttentionOps:
+        void (*forget)(const AttentionBlock *, int64_t) noexcept nogil
+
+    int64_t int16_tile_bytes(int64_t depth)
+    int64_t int16_run_bytes(int64_t depth, int64_t value_depth)
+    const Int16AttentionOps *attention_int16_with(Isa isa, int extensions)
 
 MASK_LIMIT = ATTENTION_MASKS
 ZEROED_ROWS = {"none": ZERO_NO_ROWS, "hidden": ZERO_HIDDEN_ROWS, "nan": ZERO_NAN_ROWS}
@@ -33,6 +44,7 @@ cdef enum:
     # With this many rows to a head, copying its keys and values together pays for itself: rows
     # that lie far apart fall into few cache sets.
     ROWS_WORTH_GATHERING = 128
+    VECTORS_WORTH_ROUNDING = 4  # of rows, to pay for rounding a head's keys and values to int16
     BLOCKS_WORTH_SHARING = 8  # a head with fewer stays with one thread, which gathers it once
     BYTES_LIKELY_IN_CACHE = 512 * 1024
     PRODUCTS_PER_NANOSECOND = 50
@@ -56,7 +68,8 @@ cdef struct Plan:
     int64_t blocks, unit  # a group's rows are cut into `blocks`, at multiples of `unit`
     int64_t units_each, longer_blocks  # the first blocks have one unit more
     int64_t parts  # into which the keys are cut; if several, each group is one block
-    bint few, gathers, fetches
+    bint few, gathers, fetches, in_int16
+    int64_t rounded_at  # in a worker's scratch space
     int key_type, value_type
     char *scratch
     int64_t worker_bytes
@@ -71,6 +84,7 @@ cdef struct Gathered:
 
 
 cdef const AttentionOps *ops = attention_for(active_isa())
+cdef const Int16AttentionOps *int16_ops = attention_int16_with(active_isa(), active_extensions())
 
 
 cdef const AttentionOps *attention_ops() noexcept nogil:
@@ -86,6 +100,7 @@ cdef class Attention(Kernel):
     i + offset. With `short_masks`, keys beyond the end of a mask are hidden too. If `grouped`, the
     third axis from the end may hold fewer keys and values than queries, each shared by neighbours,
     and masks may not widen the scores. Keys and values may be float16, bfloat16 or int8 too.
+    With `in_int16`, heads of many rows multiply in 16-bit integers.
     """
     cdef list owned
     cdef PyObject *views[OPERANDS]
@@ -94,10 +109,11 @@ cdef class Attention(Kernel):
     cdef float softcap
     cdef int64_t left, right
     cdef int zeroed_rows
-    cdef bint scales_by_depth, grouped, short_masks, has_views
+    cdef bint scales_by_depth, grouped, short_masks, has_views, in_int16
 
     def __init__(self, views, mask_rules, double scale, bint scales_by_depth, float softcap,
-                 int64_t left, int64_t right, bint grouped, bint short_masks, zeroed_rows):
+                 int64_t left, int64_t right, bint grouped, bint short_masks, zeroed_rows,
+                 bint in_int16=False):
         self.owned = [View(steps) for steps in views or [()] * OPERANDS]
         for i in range(OPERANDS):
             self.views[i] = <PyObject *>self.owned[i]
@@ -108,7 +124,7 @@ cdef class Attention(Kernel):
         self.left = FAR if left < 0 else min(left, FAR)
         self.right = FAR if right < 0 else min(right, FAR)
         self.grouped, self.zeroed_rows = grouped, ZEROED_ROWS[zeroed_rows]
-        self.short_masks = short_masks
+        self.short_masks, self.in_int16 = short_masks, in_int16
         self.has_views, self.flushes_denormals = any(views), True
 
     cdef int prepare(self, Call *call) except -1 nogil:
@@ -159,6 +175,7 @@ cdef class Attention(Kernel):
         plan.softcap, plan.left, plan.right = self.softcap, self.left, self.right
         plan.zeroed_rows = self.zeroed_rows if plan.keys else ZERO_NAN_ROWS
         plan.key_type, plan.value_type = call.inputs[KEY].dtype, call.inputs[VALUE].dtype
+        plan.in_int16 = self.in_int16
         divide_work(plan, element_count(shape, rank - 2), call.threads)
         call.scratch_size = checked_sum(
             checked_product(plan.worker_bytes, call.threads),
@@ -311,11 +328,21 @@ cdef int divide_work(Plan *plan, int64_t matrices, int threads) except -1 nogil:
     plan.fetches = not plan.few and entries * sizeof(float) > BYTES_LIKELY_IN_CACHE
     if plan.key_type != FLOAT32 or plan.value_type != FLOAT32 or plan.parts > 1:
         plan.gathers = plan.fetches = False
+    if (rows < VECTORS_WORTH_ROUNDING * ops.lanes or plan.parts > 1
+            or not 0 < plan.depth <= INT16_MAX_DEPTH or plan.value_depth > INT16_MAX_DEPTH):
+        plan.in_int16 = False
+    plan.gathers = plan.gathers and not plan.in_int16
     checked_product(plan.depth + plan.value_depth, 2 * ATTENTION_ROWS)
     floats = attention_scratch(plan.depth, plan.value_depth)
     if plan.gathers:
         floats = checked_sum(floats, checked_product(plan.keys, plan.depth + plan.value_depth))
-    plan.worker_bytes = 64 + round_up(floats * sizeof(float), 64)
+    plan.worker_bytes = plan.rounded_at = 64 + round_up(floats * sizeof(float), 64)
+    if plan.in_int16:
+        plan.worker_bytes = checked_sum(
+            plan.rounded_at + int16_tile_bytes(plan.depth),
+            checked_product(ceil_div(plan.visible_keys, ATTENTION_KEYS),
+                            int16_run_bytes(plan.depth, plan.value_depth)),
+        )
     return 0
 
 
@@ -386,6 +413,14 @@ cdef void gather_head(const Plan *plan, AttentionBlock *block, Gathered *held,
                    plan.value_depth * sizeof(float))
     block.keys, block.key_stride = keys, plan.depth
     block.values, block.value_stride = values, plan.value_depth
+
+
+cdef void use_int16(const Plan *plan, AttentionBlock *block, char *space) noexcept nogil:
+    cdef Gathered *held = <Gathered *>space
+    block.int16, block.rounded = int16_ops, space + plan.rounded_at
+    if held.keys != block.keys or held.values != block.values:
+        held.keys, held.values = block.keys, block.values
+        int16_ops.forget(block, plan.visible_keys)
 
 
 cdef inline int64_t first_row(const Plan *plan, int64_t index) noexcept nogil:
@@ -481,7 +516,9 @@ cdef void attend(void *context, int64_t task, int worker) noexcept nogil:
     for row in range(min(plan.group, block.rows)):
         point_rows(plan, &block, matrix + (first + row) % plan.group, row,
                    (first + row) // plan.group)
-    block.upcoming_count, block.softmax = 0, NULL
+    block.upcoming_count, block.softmax, block.int16 = 0, NULL, NULL
+    if plan.in_int16:
+        use_int16(plan, &block, space)
     if plan.parts > 1:
         restrict_to_part(plan, &block, task)
     if plan.fetches:

@@ -7,8 +7,8 @@ from ortpy._kernels.conv.filters import Filter
 from ortpy._kernels.conv.window import Window
 from ortpy._kernels.gemm.float_gemm import FloatWeights
 
-class TransposedWeights(FloatWeights):
-    def __init__(self, window: Window, groups: int, weights: NDArray[Any]) -> None: ...
+def phase_matrices_shape(window: Window, groups: int, shape: Sequence[int]) -> tuple[int, ...]: ...
+def phase_matrices(window: Window, groups: int, weights: NDArray[Any]) -> NDArray[Any]: ...
 
 class ConvTranspose(Filter):
     def __init__(
@@ -16,5 +16,5 @@ class ConvTranspose(Filter):
         window: Window,
         groups: int,
         constant_shape: Sequence[int] | None = None,
-        weights: TransposedWeights | None = None,
+        weights: FloatWeights | None = None,
     ) -> None: ...

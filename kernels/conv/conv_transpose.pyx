@@ -13,7 +13,7 @@ from ortpy._kernels.runtime.core cimport (
 )
 from ortpy._kernels.conv.filters cimport Filter, Filtering
 from ortpy._kernels.gemm.float_gemm cimport (
-    Matrix, Product, FloatWeights, layout, multiply_alone, pack, packed_size, product,
+    Matrix, Product, FloatWeights, layout, multiply_alone, pack, packed_size, product, scratch_size,
 )
 from ortpy._kernels.conv.taps cimport Taps, locate_taps
 from ortpy._kernels.conv.window cimport Axis, Geometry, Window
@@ -31,8 +31,9 @@ cdef struct Plan:
     const Call *call
     Matrix matrix  # of one group: [tap, input channel] by [phase, output channel]
     int64_t groups, phases, block
-    # Scratch holds a pixel of zeros, the bias for every column, and each worker's block; then,
-    # for weights that were not constant, their packed and their arranged form.
+    # Scratch holds a pixel of zeros, the bias for every column, and each worker's block. Then
+    # comes what each worker's products need or, for weights that were not constant, their packed
+    # and their arranged form.
     int64_t bias_at, blocks_at, block_bytes, packed_at, arranged_at
 
 
@@ -88,32 +89,40 @@ cdef int shape_matrix(Plan *plan, int64_t groups) except -1 nogil:
     return 0
 
 
-cdef class TransposedWeights(FloatWeights):
-    """Packs the filters of a transposed convolution, which come in ONNX's layout."""
+cdef int shape_filters(Plan *plan, Window window, groups, shape) except -1:
+    cdef int i
+    Filter(window, groups, shape)  # validates the shape
+    plan.f.geometry.rank, plan.f.geometry.taps = window.rank, 1
+    for i in range(window.rank):
+        plan.f.geometry.axes[i] = window.axes[i]
+        plan.f.geometry.axes[i].taps = shape[i + 2]
+        plan.f.geometry.taps *= shape[i + 2]
+    plan.f.inputs, plan.f.outputs = shape[0] // groups, shape[1]
+    return shape_matrix(plan, groups)
 
-    def __init__(self, Window window not None, groups, weights):
-        cdef Plan plan
-        cdef int i
-        Filter(window, groups, weights.shape)  # validates the shape
-        plan.f.geometry.rank, plan.f.geometry.taps = window.rank, 1
-        for i in range(window.rank):
-            plan.f.geometry.axes[i] = window.axes[i]
-            plan.f.geometry.axes[i].taps = weights.shape[i + 2]
-            plan.f.geometry.taps *= weights.shape[i + 2]
-        plan.f.inputs, plan.f.outputs = len(weights) // groups, weights.shape[1]
-        shape_matrix(&plan, groups)
-        values = np.ascontiguousarray(weights, np.float32)
-        arranged = np.empty((groups, plan.matrix.depth, plan.matrix.columns), np.float32)
-        cdef size_t source = values.ctypes.data, target = arranged.ctypes.data
-        with nogil:
-            arrange(<float *>target, <float *>source, &plan)
-        super().__init__(arranged)
+
+def phase_matrices_shape(Window window not None, groups, shape):
+    cdef Plan plan
+    shape_filters(&plan, window, groups, shape)
+    return groups, plan.matrix.depth, plan.matrix.columns
+
+
+def phase_matrices(Window window not None, groups, weights):
+    """Filters in ONNX's layout, as the matrices that the kernel wants packed."""
+    cdef Plan plan
+    shape_filters(&plan, window, groups, weights.shape)
+    values = np.ascontiguousarray(weights, np.float32)
+    arranged = np.empty((groups, plan.matrix.depth, plan.matrix.columns), np.float32)
+    cdef size_t source = values.ctypes.data, target = arranged.ctypes.data
+    with nogil:
+        arrange(<float *>target, <float *>source, &plan)
+    return arranged
 
 
 cdef class ConvTranspose(Filter):
-    cdef TransposedWeights weights
+    cdef FloatWeights weights
 
-    def __init__(self, window, groups, constant_shape=None, TransposedWeights weights=None):
+    def __init__(self, window, groups, constant_shape=None, FloatWeights weights=None):
         super().__init__(window, groups, constant_shape)
         self.weights = weights
 
@@ -132,6 +141,7 @@ cdef class ConvTranspose(Filter):
         call.scratch_size = plan.packed_at
         if plan.f.weights == NULL:
             plan.matrix = self.weights.matrix
+            call.scratch_size += scratch_size(&plan.matrix, plan.block, call.threads)
         else:
             plan.arranged_at = plan.packed_at + self.groups * packed_size(&plan.matrix)
             call.scratch_size = plan.arranged_at + 4 * plan.matrix.depth * columns
@@ -186,6 +196,7 @@ cdef void run_blocks(void *context, int64_t begin, int64_t end, int worker) noex
                              plan.groups * plan.matrix.columns)
     cdef int64_t index, pixel, rows = plan.cells.batch * plan.cells.output_pixels
     p.bias = <float *>(call.scratch + plan.bias_at)
+    p.scratch = call.scratch + plan.packed_at + worker * scratch_size(&plan.matrix, plan.block, 1)
     p.groups, p.group_step = plan.groups, plan.f.inputs
     p.locate, p.locator_context, p.taps = locate_taps, &taps, plan.cells.taps
     for index in range(begin, end):

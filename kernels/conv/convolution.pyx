@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
 from ortpy._kernels.runtime.core cimport (
-    Call, ceil_div, checked_product, checked_sum, parallel_ranges, round_up,
+    BFLOAT16, Call, ceil_div, checked_product, checked_sum, parallel_ranges, round_up,
 )
 from ortpy._kernels.conv.filters cimport Filter, Filtering
 from ortpy._kernels.gemm.float_gemm cimport (
@@ -55,11 +55,15 @@ cdef class Conv(Filter):
                  Winograd winograd=None, float input_slope=1):
         super().__init__(window, groups, constant_shape)
         self.weights, self.winograd, self.slope = weights, winograd, input_slope
+        if weights is not None and weights.matrix.bfloat16:
+            self.input_type = BFLOAT16
 
     cdef int prepare(self, Call *call) except -1 nogil:
         cdef Plan *plan = <Plan *>call.plan
         cdef const Geometry *geometry = &plan.f.geometry
         self.resolve(call, &plan.f)
+        if self.input_type == BFLOAT16:  # from here on, a channel is a 32-bit word of two
+            plan.f.inputs, plan.f.geometry.channels = plan.f.inputs // 2, geometry.channels // 2
         plan.call, plan.tiles.points = call, 0
         if call.outputs[0].size == 0:
             return 0

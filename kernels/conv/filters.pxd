@@ -17,6 +17,7 @@ cdef struct Filtering:
 cdef class Filter(Kernel):
     cdef Window window
     cdef int64_t groups
+    cdef int input_type
     cdef Tensor constant  # the shape of constant weights; rank 0 if they are an input
 
     # Validates the inputs against each other, and shapes the output.

@@ -17,6 +17,7 @@ cdef class Filter(Kernel):
         if groups < 1:
             raise errors.InvalidGraph(f"group must be positive, but is {groups}")
         self.window, self.groups, self.flushes_denormals = window, groups, True
+        self.input_type = FLOAT32
         if constant_shape is not None:
             for axis, size in enumerate(constant_shape[:MAX_RANK]):
                 shape[axis] = size
@@ -31,7 +32,7 @@ cdef class Filter(Kernel):
             weights = optional_input(call, 2)
             check_weights(self, weights)
             f.weights = <const float *>weights.data
-        expect_type(call.inputs[0], FLOAT32, "the input")
+        expect_type(call.inputs[0], self.input_type, "the input")
         self.window.resolve(call.inputs[0], weights.shape + 2, &f.geometry)
         f.inputs, f.outputs = weights.shape[1], weights.shape[0] // self.groups
         if self.window.transposed:

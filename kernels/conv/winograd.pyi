@@ -5,7 +5,7 @@ from ortpy._kernels.gemm.float_gemm import FloatWeights
 from ortpy._kernels.runtime.core import Packed
 
 def winograd_form(
-    window: Window, sizes: Sequence[int], inputs: int, outputs: int
+    window: Window, sizes: Sequence[int], inputs: int, outputs: int, in_int16: bool = False
 ) -> tuple[int | None, float]: ...
 
 class WinogradWeights(Packed):

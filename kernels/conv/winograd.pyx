@@ -10,6 +10,7 @@ convolved directly: a tile in which some output sees only values far below the l
 no-data pixel, in a mask's hole), and a layer whose filters select or count.
 """
 
+from cpython.object cimport PyObject
 from libc.math cimport INFINITY
 from libc.stdint cimport int16_t
 from libc.string cimport memset
@@ -20,7 +21,7 @@ from ortpy._kernels.runtime.core cimport (
 )
 from ortpy._kernels.gemm.exact_weights cimport has_exact_column
 from ortpy._kernels.gemm.float_gemm cimport (
-    Lookahead, Matrix, Product, l2_cache_bytes, look_ahead, multiply_alone, multiply_series,
+    Product, l2_cache_bytes, look_ahead, multiply_alone, multiply_series,
     packed_size, panel_count, panels_of, product, vector_lanes,
 )
 from ortpy._kernels.conv.window cimport Geometry, Window
@@ -57,8 +58,8 @@ cdef extern from * nogil:
     #define load_pointer(place) __atomic_load_n(place, __ATOMIC_ACQUIRE)
     #define store_pointer(place, value) __atomic_store_n(place, value, __ATOMIC_RELEASE)
     """
-    const float *load_pointer(const float **place)
-    void store_pointer(const float **place, const float *value)
+    const void *load_pointer(const void **place)
+    void store_pointer(const void **place, const void *value)
 
 
 cdef const WinogradOps *ops = winograd_for(active_isa())
@@ -85,6 +86,8 @@ cdef enum:
 # The cost model's constants.
 cdef double WEIGHT_BYTES_PER_CYCLE = 3.7
 cdef double TRANSFORM_CYCLES = 4  # for one vector of one point
+cdef double ROUNDING_CYCLES = 2  # to int16, for one vector of a product's row
+cdef double SCALING_CYCLES = 6  # for each row of a product in int16
 
 
 cdef inline int64_t point_count(const Tiles *tiles) noexcept nogil:
@@ -99,14 +102,16 @@ cdef inline int64_t form_size(const Matrix *direct, int64_t taps, int64_t points
 cdef double form_cycles(const Filtering *f, const Tiles *tiles) noexcept nogil:
     cdef int64_t points = point_count(tiles)
     cdef int64_t vectors = ceil_div(f.inputs, LANES) + ceil_div(f.outputs, LANES)
-    return cycles(f, tiles.count, points) + TRANSFORM_CYCLES * tiles.count * points * vectors
+    cdef double each = TRANSFORM_CYCLES * vectors + SCALING_CYCLES * tiles.in_int16
+    return cycles(f, tiles.count, points, tiles.in_int16) + each * tiles.count * points
 
 
 cdef int cheapest_form(const Filtering *f, const Tiles *tiles, int64_t batch,
                        int most_points) noexcept nogil:
     """Or -1, if direct convolution of `batch` samples is cheaper. `tiles` needs its axes set."""
     cdef int64_t images = tiles.count // f.geometry.batch * batch
-    cdef double cost, least = cycles(f, batch * f.geometry.output_pixels, f.geometry.taps)
+    cdef int64_t pixels = batch * f.geometry.output_pixels
+    cdef double cost, least = cycles(f, pixels, f.geometry.taps, tiles.in_int16)
     cdef Tiles candidate = tiles[0]
     cdef int form, chosen = -1
     for form in range(FORM_COUNT):
@@ -136,10 +141,11 @@ cdef int choose_form(const Filtering *f, Tiles *tiles) noexcept nogil:
     return form
 
 
-def winograd_form(Window window not None, sizes, int64_t inputs, int64_t outputs):
-    """For one sample of these spatial sizes: the form or None, and its estimated speed-up.
+def winograd_form(Window window not None, sizes, int64_t inputs, int64_t outputs,
+                  bint in_int16=False):
+    """For one sample of these spatial sizes: the form or None, and the estimated speed-up.
 
-    Channels are those of a group.
+    That is over a direct convolution in float32. Channels are those of a group.
     """
     cdef int64_t shape[MAX_RANK]
     cdef Tensor x
@@ -149,11 +155,15 @@ def winograd_form(Window window not None, sizes, int64_t inputs, int64_t outputs
         shape[axis] = size
     set_shape(&x, FLOAT32, min(len(sizes), window.rank) + 2, shape)
     window.resolve(&x, NULL, &f.geometry)
-    f.inputs, f.outputs = inputs, outputs
-    form = choose_form(&f, &tiles) if f.geometry.output_pixels else -1
-    if form < 0:
+    f.inputs, f.outputs, tiles.in_int16 = inputs, outputs, in_int16
+    cdef int64_t pixels = f.geometry.output_pixels
+    if pixels == 0 or inputs == 0 or outputs == 0:
         return None, 1.0
-    return form, cycles(&f, f.geometry.output_pixels, f.geometry.taps) / form_cycles(&f, &tiles)
+    cdef double plain = cycles(&f, pixels, f.geometry.taps, False)
+    form = choose_form(&f, &tiles)
+    if form < 0:
+        return None, plain / cycles(&f, pixels, f.geometry.taps, in_int16)
+    return form, plain / form_cycles(&f, &tiles)
 
 
 cdef bint has_exact_filter(FloatWeights direct) noexcept nogil:
@@ -183,9 +193,7 @@ cdef class WinogradWeights(Packed):
         if has_exact_filter(direct):
             self.storage = Storage(0)
             return
-        rows = filter_transform(FORMS[self.form].points, FORMS[self.form].taps)
-        if FORMS[self.form].is_square:
-            rows = [[a * b for a in down for b in across] for across in rows for down in rows]
+        rows = point_factors(self.form)
         cdef int64_t points = len(rows)
         for point in range(points):
             for index in range(taps):
@@ -213,35 +221,77 @@ cdef class Winograd:
     def __init__(self, FloatWeights direct not None, int64_t taps, WinogradWeights expected=None):
         self.direct, self.taps, self.forms = direct, taps, []
         if expected is not None:
-            self.keep(expected)
+            keep_floats(self, expected)
 
-    cdef int keep(self, WinogradWeights weights) except -1:
-        if weights.storage.size == 0:
+    cdef int keep(self, int form, Packed weights, const void *data) except -1:
+        if data == NULL:
             self.must_be_exact = True
-        elif self.transformed[weights.form] == NULL:  # another call may have been quicker
+        elif self.transformed[form] == NULL:  # another call may have been quicker
             self.forms.append(weights)
-            store_pointer(&self.transformed[weights.form], <float *>weights.storage.data)
+            store_pointer(&self.transformed[form], data)
         return 0
 
     cdef int prepare(self, Call *call, const Filtering *f, Tiles *tiles) except -1 nogil:
+        tiles.in_int16 = self.in_int16
         cdef int form = choose_form(f, tiles)
         if form >= 0 and not self.must_be_exact and load_pointer(&self.transformed[form]) == NULL:
             with gil:
-                self.keep(WinogradWeights(self.direct, self.taps, form))
+                self.add_form(form)
         if form < 0 or self.must_be_exact:
             tiles.points = 0
             return 0
         tiles.weights = self.transformed[form]
         divide_work(tiles, f, &self.direct.matrix, self.direct.count, call.threads)
-        call.scratch_size = checked_product(4 * worker_floats(tiles, f, &self.direct.matrix),
-                                            call.threads)
+        call.scratch_size = checked_product(4 * worker_floats(self, tiles, f), call.threads)
         return 0
 
     cdef void run(self, const Call *call, const Filtering *f, const Tiles *tiles,
                   float slope) noexcept nogil:
-        cdef Job job = Job(call, f, tiles, &self.direct.matrix, self.direct.count, slope)
+        cdef Job job = Job(<PyObject *>self, call, f, tiles, &self.direct.matrix, self.direct.count,
+                           slope)
         cdef int64_t blocks = ceil_div(tiles.count, tiles.block)
         parallel_for(call, blocks * job.groups * tiles.panel_runs, run_task, &job)
+
+    cdef int add_form(self, int form) except -1:
+        return keep_floats(self, WinogradWeights(self.direct, self.taps, form))
+
+    cdef int64_t spare_floats(self, const Tiles *tiles) noexcept nogil:
+        return 0
+
+    cdef void multiply(self, const Points *points, int64_t index, bint is_first,
+                       Lookahead *ahead) noexcept nogil:
+        cdef Matrix panel = self.direct.matrix
+        panel.depth //= self.taps
+        cdef int64_t start = points.group * form_size(&panel, 1, 1)
+        start += index * panel.width * panel.depth
+        panel.data = <float *>points.tiles.weights + start * points.count
+        panel.columns = min(panel.width, panel.columns - index * panel.width)
+        multiply_series(points.inputs, points.input_stride, points.input_step, points.rows, &panel,
+                        points.outputs, points.output_step, points.count, ahead,
+                        not points.tiles.resident)
+
+    cdef Matrix filters(self, int64_t group, int64_t begin, int64_t end,
+                        void *spare) noexcept nogil:
+        cdef Matrix matrix = self.direct.matrix
+        matrix.data = <char *>matrix.data + group * packed_size(&matrix)
+        return panels_of(&matrix, begin, end)
+
+
+cdef int keep_floats(Winograd winograd, WinogradWeights weights) except -1:
+    return winograd.keep(weights.form, weights,
+                         weights.storage.data if weights.storage.size else NULL)
+
+
+cdef list point_factors(int form):
+    rows = filter_transform(FORMS[range(FORM_COUNT)[form]].points, FORMS[form].taps)
+    if FORMS[form].is_square:
+        return [[a * b for a in down for b in across] for across in rows for down in rows]
+    return rows
+
+
+cdef void combine_taps(float *to, const float *taps, const float *factors, int count,
+                       int64_t size) noexcept nogil:
+    ops.combine(to, taps, factors, count, size)
 
 
 cdef list filter_transform(int points, int taps):
@@ -254,11 +304,14 @@ cdef list filter_transform(int points, int taps):
     return rows + [[0.0] * (taps - 1) + [1.0]]
 
 
-cdef double cycles(const Filtering *f, int64_t rows, int64_t points) noexcept nogil:
+cdef double cycles(const Filtering *f, int64_t rows, int64_t points, bint in_int16) noexcept nogil:
     """Of the products: their arithmetic, or the wait for their weights if that is longer."""
     cdef double vectors = <double>points * f.inputs * ceil_div(f.outputs, LANES)
     cdef double arithmetic = rows * vectors / 2, wait = vectors * 4 * LANES / WEIGHT_BYTES_PER_CYCLE
-    return max(arithmetic, wait) + min(arithmetic, wait) / 4
+    cdef double total = max(arithmetic, wait) + min(arithmetic, wait) / 4
+    if in_int16:
+        return total / 2 + ROUNDING_CYCLES * rows * points * ceil_div(f.inputs, LANES)
+    return total
 
 
 cdef bint arrange(const Geometry *geometry, Tiles *tiles) noexcept nogil:
@@ -305,7 +358,8 @@ cdef void divide_work(Tiles *tiles, const Filtering *f, const Matrix *matrix, in
     # Weights that stay in the L2 cache go with small blocks. Others need enough tiles to hide their
     # arrival, and are best met only once.
     cdef int64_t cache = l2_cache_bytes()
-    cdef bint resident = 4 * point_count(tiles) * f.inputs * f.outputs <= cache // 3
+    cdef int64_t weight_bytes = (2 if tiles.in_int16 else 4) * f.inputs * f.outputs
+    cdef bint resident = point_count(tiles) * weight_bytes <= cache // 3
     cdef int64_t tile_bytes = 4 * point_count(tiles) * (f.inputs + matrix.width)
     cdef int64_t most = min(cache // 12 // tile_bytes // MIN_BLOCK, 4) * MIN_BLOCK
     if not resident:
@@ -324,14 +378,17 @@ cdef inline int64_t point_step(const Tiles *tiles, int64_t channels) noexcept no
     return (ceil_div(tiles.block * round_up(channels, LANES), 16) | 1) * 16
 
 
-cdef int64_t worker_floats(const Tiles *tiles, const Filtering *f,
-                           const Matrix *matrix) noexcept nogil:
-    """The transformed inputs, one panel's products, then room for `convolve_directly`."""
+cdef int64_t worker_floats(Winograd winograd, const Tiles *tiles,
+                           const Filtering *f) noexcept nogil:
+    """Spare room, the transformed inputs, one panel's products, then `convolve_directly`'s rows."""
+    cdef const Matrix *matrix = &winograd.direct.matrix
     cdef int64_t point = point_step(tiles, f.inputs) + point_step(tiles, matrix.width)
-    return point_count(tiles) * point + DIRECT_ROWS * (matrix.depth + matrix.columns)
+    return (winograd.spare_floats(tiles) + point_count(tiles) * point
+            + DIRECT_ROWS * (matrix.depth + matrix.columns))
 
 
 cdef struct Job:
+    PyObject *winograd
     const Call *call
     const Filtering *f
     const Tiles *tiles
@@ -395,7 +452,9 @@ cdef void run_task(void *context, int64_t task, int worker) noexcept nogil:
     spread.step_y = t.x.input * f.geometry.channels
     spread.step_x = t.x.dilation * f.geometry.channels
     spread.channels, spread.tile_step = f.inputs, round_up(f.inputs, LANES)
-    spread.transformed = <float *>job.call.scratch + worker * worker_floats(t, f, job.matrix)
+    cdef float *spare = <float *>job.call.scratch
+    spare += worker * worker_floats(<Winograd>job.winograd, t, f)
+    spread.transformed = spare + (<Winograd>job.winograd).spare_floats(t)
     spread.point_step = point_step(t, f.inputs)
     cdef int64_t even = ops.input(&spread, outputs, is_even)
 
@@ -405,27 +464,25 @@ cdef void run_task(void *context, int64_t task, int worker) noexcept nogil:
     gather.point_step = point_step(t, job.matrix.width)
     if even < count:
         aim_at_columns(job, &gather, group, begin, end)
-        convolve_directly(job, &spread, &gather, is_even, group, begin, end)
+        convolve_directly(job, &spread, &gather, is_even,
+                          (<Winograd>job.winograd).filters(group, begin, end, spare))
         gather.count = 0
         for index in range(count):
             outputs[gather.count] = outputs[index]
             gather.count += is_even[index]
 
-    cdef Matrix panel = job.matrix[0]
-    panel.depth = f.inputs
-    cdef const float *weights = t.weights + group * form_size(&panel, 1, points)
+    cdef Points products = Points(t, points, even, group, spread.transformed, gather.transformed,
+                                  spread.point_step, spread.tile_step, gather.point_step, spare)
     cdef Lookahead ahead
-    fetch_ahead(job, &ahead, first, count, (end - begin) * points * count * f.inputs)
+    cdef int64_t steps = ceil_div(f.inputs, 2) if t.in_int16 else f.inputs
+    fetch_ahead(job, &ahead, first, count, (end - begin) * points * count * steps)
     for index in range(begin, end):
         aim_at_columns(job, &gather, group, index, index + 1)
         if even:
-            panel.columns = gather.channels
-            panel.data = <void *>(weights + index * panel.width * f.inputs * points)
-            multiply_series(spread.transformed, spread.tile_step, spread.point_step, even, &panel,
-                            gather.transformed, gather.point_step, points, &ahead, not t.resident)
+            (<Winograd>job.winograd).multiply(&products, index, index == begin, &ahead)
             ops.output(&gather)
         if epilogue != NULL and epilogue.rest != NULL:
-            finish_tiles(job, first, first + count, group * f.outputs + index * panel.width,
+            finish_tiles(job, first, first + count, group * f.outputs + index * job.matrix.width,
                          gather.channels)
 
 
@@ -444,12 +501,8 @@ cdef void aim_at_columns(const Job *job, Transform *gather, int64_t group, int64
 
 
 cdef void convolve_directly(const Job *job, const Transform *spread, const Transform *gather,
-                            const char *is_even, int64_t group, int64_t begin,
-                            int64_t end) noexcept nogil:
+                            const char *is_even, Matrix filters) noexcept nogil:
     """The outputs of the uneven tiles, as products of copies of their windows."""
-    cdef Matrix filters = job.matrix[0]
-    filters.data = <char *>filters.data + group * packed_size(&filters)
-    filters = panels_of(&filters, begin, end)
     cdef float *windows = gather.transformed + point_count(job.tiles) * gather.point_step
     cdef Product p = product(windows, filters.depth, 0, &filters,
                              windows + DIRECT_ROWS * filters.depth, filters.columns)

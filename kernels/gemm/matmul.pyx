@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t
 
 from ortpy._kernels.runtime.core cimport (
-    FLOAT32, MAX_RANK, Call, Kernel, Tensor, checked_product, expect_type, optional_input,
+    BFLOAT16, FLOAT32, MAX_RANK, Call, Kernel, Tensor, checked_product, expect_type, optional_input,
     parallel_ranges, same_shape, set_shape, span,
 )
 from ortpy._kernels.gemm.float_gemm cimport (
@@ -14,8 +14,8 @@ from ortpy._kernels.gemm.float_gemm cimport (
 from ortpy._kernels import errors
 
 
-cdef int expect_depth(const Tensor *a, int64_t depth) except -1 nogil:
-    expect_type(a, FLOAT32, "a")
+cdef int expect_depth(const Tensor *a, int64_t depth, int dtype=FLOAT32) except -1 nogil:
+    expect_type(a, dtype, "a")
     if a.rank == 0:
         with gil:
             raise errors.InvalidArgument("a scalar cannot be multiplied as a matrix")
@@ -55,7 +55,10 @@ cdef class Linear(Kernel):
         self.weights, self.flushes_denormals = weights, True
 
     cdef int prepare(self, Call *call) except -1 nogil:
-        expect_depth(call.inputs[0], self.weights.matrix.depth)
+        if self.weights.matrix.bfloat16:  # its depth counts pairs
+            expect_depth(call.inputs[0], 2 * self.weights.matrix.depth, BFLOAT16)
+        else:
+            expect_depth(call.inputs[0], self.weights.matrix.depth)
         return shape_result(call, call.inputs[0], optional_input(call, 1), &self.weights.matrix)
 
     cdef int run(self, Call *call) except -1 nogil:
@@ -134,21 +137,17 @@ cdef class ToBfloat16(Kernel):
     cdef int prepare(self, Call *call) except -1 nogil:
         cdef const Tensor *x = call.inputs[0]
         expect_type(x, FLOAT32, "x")
-        if x.rank == 0 or x.shape[x.rank - 1] % 2:
-            with gil:
-                raise errors.InvalidArgument("the last axis does not match the weights")
-        cdef Tensor shaped = with_width(x, x.shape[x.rank - 1] // 2)
-        return set_shape(call.outputs[0], FLOAT32, shaped.rank, shaped.shape)
+        return set_shape(call.outputs[0], BFLOAT16, x.rank, x.shape)
 
     cdef int run(self, Call *call) except -1 nogil:
-        parallel_ranges(call, call.outputs[0].size, 0.2, round_range, call)
+        parallel_ranges(call, call.outputs[0].size, 0.1, round_range, call)
         return 0
 
 
 cdef void round_range(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
     cdef const Call *call = <Call *>context
-    round_to_bfloat16(<float *>call.outputs[0].data + begin,
-                      <float *>call.inputs[0].data + 2 * begin, 2 * (end - begin))
+    round_to_bfloat16(<char *>call.outputs[0].data + 2 * begin,
+                      <float *>call.inputs[0].data + begin, end - begin)
 
 
 cdef enum:

@@ -15,6 +15,7 @@ from ortpy.runtime.labels import as_model_errors
 from ortpy.runtime.log import WARNING, log
 from ortpy.runtime.model_files import ModelSource
 from ortpy.runtime.plan import NodeRecord, Plan, Recipe
+from ortpy.runtime.precisions import runnable_precision
 from ortpy.runtime.process_guards import collector_paused, forks_delayed
 from ortpy.runtime.settings import DECODER_KEY, Settings, Tuning
 from ortpy.runtime.weights import WeightStore
@@ -121,22 +122,19 @@ def settings_of(options: SessionOptions) -> Settings:
 
 def _tuning(options: SessionOptions) -> Tuning:
     level = options.graph_optimization_level
-    bfloat16 = options.precision == "bfloat16"
-    if bfloat16:
-        from ortpy._kernels.gemm.float_gemm import HAS_BFLOAT16
-
-        if not HAS_BFLOAT16:
-            _log(
-                options,
-                WARNING,
-                "this CPU has no bfloat16 instructions, so the model runs in float32",
-            )
-            bfloat16 = False
+    precision = runnable_precision(options.precision)
+    if precision != options.precision:
+        message = f"the model runs in {precision}: this CPU gains nothing from {options.precision}"
+        _log(options, WARNING, message)
+    if precision != "float32" and level < GraphOptimizationLevel.ORT_ENABLE_EXTENDED:
+        message = f"the model runs in float32: {precision} needs ORT_ENABLE_EXTENDED or above"
+        _log(options, WARNING, message)
     return Tuning(
         simplify=level >= GraphOptimizationLevel.ORT_ENABLE_BASIC,
         fuse=level >= GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
         winograd=options.enable_winograd,
-        bfloat16=bfloat16,
+        precision=precision,
+        wider_precision="float32" if precision == "float32" else runnable_precision("int16"),
         deterministic=options.use_deterministic_compute,
         decoder=options._config.get(DECODER_KEY, ""),
     )

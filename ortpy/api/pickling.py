@@ -55,6 +55,7 @@ def restore_options(options: Any, record: Record) -> None:
 
 
 def restore_session_options(options: Any, record: Record) -> None:
+    vars(options).pop("precision", None)  # the reader's environment must not change the answers
     restore_options(options, record)
     options._sizes_by_name.update(record["sizes_by_name"])
     options._sizes_by_denotation.update(record["sizes_by_denotation"])

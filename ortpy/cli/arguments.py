@@ -6,7 +6,8 @@ import math
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
-from ortpy.options import PRECISIONS, GraphOptimizationLevel, SessionOptions
+from ortpy.options import GraphOptimizationLevel, SessionOptions
+from ortpy.runtime.precisions import PRECISIONS
 
 FEED_HELP = (
     "a .npz or .json file of inputs by name, a .npy or .pb file of one input, a test_data_set "
@@ -42,13 +43,13 @@ def dimension(text: str) -> tuple[str, int]:
     return name, count(size)
 
 
-def add_model_and_feeds(parser: ArgumentParser) -> None:
+def add_model_and_feeds(parser: ArgumentParser, with_precision: bool = True) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="an .onnx file")
     add("feeds", metavar="FEED", nargs="*", default=[], help=FEED_HELP)
     add("-I", "--generate", action="store_true", help="make up the inputs that are not given")
     add_dimensions(parser, "fix a free dimension; -I makes the others 1")
-    add_session_options(parser)
+    add_session_options(parser, with_precision)
 
 
 def add_dimensions(parser: ArgumentParser, help: str) -> None:
@@ -63,10 +64,19 @@ def add_dimensions(parser: ArgumentParser, help: str) -> None:
     )
 
 
-def add_session_options(parser: ArgumentParser) -> None:
+def add_precision(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--precision",
+        choices=PRECISIONS,
+        help="of products, convolutions and attention (default: $ORTPY_PRECISION, or float32)",
+    )
+
+
+def add_session_options(parser: ArgumentParser, with_precision: bool = True) -> None:
     add = parser.add_argument
     add("-x", "--threads", metavar="N", type=count, default=0, help="default: all usable CPUs")
-    add("--precision", choices=PRECISIONS, default="float32", help="of large matrix products")
+    if with_precision:
+        add_precision(parser)
     add("--memory-limit", metavar="MB", type=count, default=0, help="for one call's tensors")
 
 
@@ -82,7 +92,8 @@ def add_optimisation_level(parser: ArgumentParser) -> None:
 
 def session_options(args: Namespace) -> SessionOptions:
     options = SessionOptions()
-    options.intra_op_num_threads, options.precision = args.threads, args.precision
+    options.intra_op_num_threads = args.threads
+    options.precision = getattr(args, "precision", None) or options.precision
     options.memory_limit = args.memory_limit * 1_000_000
     level: Any = getattr(args, "optimization_level", 99)
     options.graph_optimization_level = level

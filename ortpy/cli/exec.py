@@ -14,6 +14,7 @@ from argparse import ArgumentParser
 from types import ModuleType
 
 from ortpy import dropin
+from ortpy.cli.arguments import add_precision
 
 # A child process starts afresh, and finds a module named onnxruntime by this path.
 FOR_CHILDREN = os.path.join(dropin.__path__[0], "path")
@@ -21,14 +22,20 @@ FOR_CHILDREN = os.path.join(dropin.__path__[0], "path")
 
 def main(parser: ArgumentParser, arguments: list[str]) -> int:
     """All that follows the program's name is the program's own, `--` and `--help` too."""
-    parser.usage = "ortpy exec (PROGRAM | -m MODULE | -c CODE) [ARGUMENT ...]"
+    parser.usage = "ortpy exec [--precision P] (PROGRAM | -m MODULE | -c CODE) [ARGUMENT ...]"
     target = parser.add_mutually_exclusive_group(required=True)
     program_help = "a Python file, or an installed command such as gunicorn"
     target.add_argument("program", metavar="PROGRAM", nargs="?", help=program_help)
     target.add_argument("-m", dest="module", help="a module, as for `python -m`")
     target.add_argument("-c", dest="code", help="statements, as for `python -c`")
-    own = 2 if arguments[:1] in (["-m"], ["-c"]) else 1
+    add_precision(parser)
+    own = 0
+    while arguments[own:] and arguments[own].partition("=")[0] == "--precision":
+        own += 1 if "=" in arguments[own] else 2
+    own += 2 if arguments[own : own + 1] in (["-m"], ["-c"]) else 1
     args, rest = parser.parse_args(arguments[:own]), arguments[own:]
+    if args.precision:
+        os.environ["ORTPY_PRECISION"] = args.precision
 
     dropin.replace_onnxruntime()
     paths = [FOR_CHILDREN, *filter(None, [os.environ.get("PYTHONPATH")])]

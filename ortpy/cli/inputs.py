@@ -6,6 +6,7 @@ import json
 import re
 import sys
 from argparse import Namespace
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -40,18 +41,52 @@ def open_session(args: Namespace, options: SessionOptions) -> InferenceSession:
 
 def gather_feeds(session: InferenceSession, args: Namespace) -> dict[str, Any]:
     """Later arguments override earlier ones. With none, the model's first test data set serves."""
-    inputs = session.get_inputs()
-    types = {entry.name: entry._type for entry in inputs + session.get_overridable_initializers()}
-    sources, stored = args.feeds, data_sets(Path(args.model).parent)
-    if not sources and not args.generate and stored:
-        sources = [str(stored[0])]
     feeds: dict[str, Any] = {}
-    for source in sources:
-        next_name = next((entry.name for entry in inputs if entry.name not in feeds), None)
-        try:
-            feeds |= _read_source(source, next_name, types)
-        except RecursionError:
-            raise InvalidArgument(f"the lists in '{source[:60]}' nest too deeply") from None
+    for source in args.feeds or _stored_sources(args)[:1]:
+        feeds |= _read_next(session, source, feeds)
+    return _completed(session, feeds, args)
+
+
+def gather_samples(session: InferenceSession, args: Namespace) -> list[dict[str, Any]]:
+    """Several sets of feeds: a file that repeats an input starts the next.
+
+    NAME=... arguments hold for every set. With no arguments, each test data set is one.
+    """
+    sources, common = args.feeds or _stored_sources(args), dict[str, Any]()
+    for source in filter(_is_named, sources):
+        common |= _read_next(session, source, common)
+    samples: list[dict[str, Any]] = [{}]
+    for source in filterfalse(_is_named, sources):
+        is_full = all(x.name in samples[-1] or x.name in common for x in session.get_inputs())
+        feeds = _read_next(session, source, common if is_full else common | samples[-1])
+        if not feeds.keys().isdisjoint(samples[-1]):
+            samples.append({})
+        samples[-1] |= feeds
+    return [_completed(session, feeds | common, args) for feeds in samples]
+
+
+def _stored_sources(args: Namespace) -> list[str]:
+    return [] if args.generate else list(map(str, data_sets(Path(args.model).parent)))
+
+
+def _is_named(source: str) -> bool:
+    return "=" in source and not _exists(Path(source))
+
+
+def _input_types(session: InferenceSession) -> dict[str, ValueType]:
+    return {x.name: x._type for x in session.get_inputs() + session.get_overridable_initializers()}
+
+
+def _read_next(session: InferenceSession, source: str, given: dict[str, Any]) -> dict[str, Any]:
+    next_name = next((x.name for x in session.get_inputs() if x.name not in given), None)
+    try:
+        return _read_source(source, next_name, _input_types(session))
+    except RecursionError:
+        raise InvalidArgument(f"the lists in '{source[:60]}' nest too deeply") from None
+
+
+def _completed(session: InferenceSession, feeds: dict[str, Any], args: Namespace) -> dict[str, Any]:
+    inputs, types = session.get_inputs(), _input_types(session)
     feeds = {name: value for name, value in feeds.items() if value is not None}  # JSON's null
     for name in feeds.keys() - types.keys():
         raise InvalidArgument(no_such_name("input", name, types))
@@ -75,7 +110,7 @@ def _converted(feeds: dict[str, Any], types: dict[str, ValueType]) -> dict[str, 
 
 def _read_source(source: str, next_name: str | None, types: dict[str, ValueType]) -> dict[str, Any]:
     name, path = None, Path(source)
-    if "=" in source and not _exists(path):
+    if _is_named(source):
         name = next((n for n in types if source.startswith(f"{n}=")), source.partition("=")[0])
         if name not in types:
             raise InvalidArgument(no_such_name("input", name, types))

@@ -14,10 +14,11 @@ def kernel_class(name: str) -> Any:
 PACKED = {
     "BalancedWeights",
     "FloatWeights",
+    "Int16WinogradWeights",
     "IntegerWeights",
     "NBitsWeights",
     "Packed",
-    "TransposedWeights",
+    "ScaledWeights",
     "WinogradWeights",
 }
 
@@ -63,6 +64,8 @@ MODULES = {
     "GroupNorm": "tensor.norm",
     "Identity": "tensor.views",
     "If": "runtime.control",
+    "Int16Winograd": "conv.winograd_int16",
+    "Int16WinogradWeights": "conv.winograd_int16",
     "IntegerFormat": "gemm.integer_gemm",
     "IntegerGemm": "gemm.integer_gemm",
     "IntegerWeights": "gemm.integer_weights",
@@ -104,6 +107,7 @@ MODULES = {
     "Rotary": "attention.rotary",
     "SameShape": "tensor.elementwise",
     "Sampling": "image.resize_axes",
+    "ScaledWeights": "gemm.scaled_gemm",
     "Scan": "runtime.control",
     "ScatterElements": "tensor.indexing",
     "ScatterND": "tensor.indexing",
@@ -128,7 +132,6 @@ MODULES = {
     "ToBfloat16": "gemm.matmul",
     "TopK": "tensor.top_k",
     "Transpose": "tensor.movement",
-    "TransposedWeights": "conv.conv_transpose",
     "Trilu": "tensor.generators",
     "Unsqueeze": "tensor.views",
     "View": "attention.operands",

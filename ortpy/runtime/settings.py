@@ -19,7 +19,8 @@ class Tuning(NamedTuple):
     simplify: bool = True
     fuse: bool = True
     winograd: bool = True
-    bfloat16: bool = False
+    precision: str = "float32"
+    wider_precision: str = "float32"  # for the layers that `precision` does not suit
     # A sample's answer is the same bits whatever the batch, its neighbours and the thread count.
     deterministic: bool = False
     decoder: str = ""  # if set, compile for Decoder, with caches of this type or "auto"

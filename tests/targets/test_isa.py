@@ -12,7 +12,7 @@ from ortpy._kernels.runtime.core import ISA, available_isas
 TESTS = Path(__file__).parents[1]
 ISAS = ["portable", "avx2", "avx512", "neon"]
 INTEGER_TESTS = [
-    *(f"ops/quantised/test_{name}.py" for name in ("n_bits", "integer", "quantise")),
+    *(f"ops/quantised/test_{name}.py" for name in ("n_bits", "integer", "quantise", "precision")),
     "passes/test_quantised.py",
 ]
 KERNEL_TESTS = [

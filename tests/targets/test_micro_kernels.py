@@ -14,7 +14,11 @@ pytest.importorskip("Cython", reason="the flags come from setup.py, which needs 
 HOST = platform.machine().replace("arm64", "aarch64")
 CROSS_COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 FAMILIES = sorted(source.stem for source in NATIVE.glob("micro/*.c"))
-ALSO_LINKED = {"gemm_bfloat16": ["gemm"], "inner_product": ["gemm"]}
+ALSO_LINKED = {
+    "attention_int16": ["attention"],
+    "gemm_bfloat16": ["gemm"],
+    "inner_product": ["gemm"],
+}
 
 
 @pytest.fixture

@@ -1,79 +1,8 @@
-#include "attention_rows.h"
+#include "attention_int16.h"
+#include "attention_tile.h"
 
 // Many rows. Everything is held transposed, a query to a lane: keys and values are then read in
 // place, an element at a time, and the softmax needs no sums across lanes.
-
-enum { TILE_VECTORS = REGISTERS / 8, TILE_HEIGHT = 6 };
-
-// How far the block has come in fetching what is upcoming: it goes down one column at a time.
-typedef struct {
-    const Upcoming *part, *end;
-    int64_t row, column;
-} Fetcher;
-
-// Takes up to `limit` cache lines, `*stride` apart from `*first`, and returns how many.
-INLINE int64_t take_lines(Fetcher *fetcher, int64_t limit, const float **first, int64_t *stride) {
-    const Upcoming *part = fetcher->part;
-    if (part == fetcher->end) return 0;
-    int64_t count = least(limit, part->rows - fetcher->row);
-    *first = part->first + fetcher->row * part->stride + fetcher->column, *stride = part->stride;
-    if ((fetcher->row += count) == part->rows) {
-        fetcher->row = 0, fetcher->column += LINE_FLOATS;
-        if (fetcher->column >= part->width) fetcher->column = 0, fetcher->part++;
-    }
-    return count;
-}
-
-INLINE void add_products(const int height, const int vectors, vf sums[][TILE_VECTORS],
-                         const float *a, int64_t stride, const float *b) {
-    vf row[TILE_VECTORS];
-    UNROLLED_FOR (int v = 0; v < vectors; v++) row[v] = vf_load(b + v * LANES);
-    UNROLLED_FOR (int i = 0; i < height; i++) {
-        vf factor = vf_set(a[i * stride]);
-        UNROLLED_FOR (int v = 0; v < vectors; v++) sums[i][v] = vf_fma(factor, row[v], sums[i][v]);
-    }
-}
-
-// c = a b, plus c times `carry` unless that is NULL. Rows of b and c are `vectors` vectors long.
-INLINE void tile(const int height, const int vectors, float *c, const float *a, int64_t stride,
-                 int64_t step, const float *b, int64_t depth, const float *carry,
-                 Fetcher *fetcher) {
-    const int width = vectors * LANES;
-    const float *line = NULL, *end = b + depth * width;
-    int64_t gap = 0, lines = take_lines(fetcher, depth / 2, &line, &gap);
-    vf sums[TILE_HEIGHT][TILE_VECTORS];
-    UNROLLED_FOR (int i = 0; i < height; i++)
-        UNROLLED_FOR (int v = 0; v < vectors; v++) sums[i][v] = vf_zero();
-    for (; lines > 0; lines--, line += gap) {
-        __builtin_prefetch(line, 0, 2);
-        UNROLLED_FOR (int k = 0; k < 2; k++, a += step, b += width)
-            add_products(height, vectors, sums, a, stride, b);
-    }
-    for (; b < end; a += step, b += width) add_products(height, vectors, sums, a, stride, b);
-    if (carry) {
-        UNROLLED_FOR (int i = 0; i < height; i++)
-            UNROLLED_FOR (int v = 0; v < vectors; v++)
-                sums[i][v] = vf_fma(vf_load(c + (i * vectors + v) * LANES),
-                                    vf_load(carry + v * LANES), sums[i][v]);
-    }
-    UNROLLED_FOR (int i = 0; i < height; i++)
-        UNROLLED_FOR (int v = 0; v < vectors; v++)
-            vf_store(c + (i * vectors + v) * LANES, sums[i][v]);
-}
-
-INLINE void tiles(const int vectors, int64_t height, float *c, const float *a, int64_t stride,
-                  int64_t step, const float *b, int64_t depth, const float *carry,
-                  Fetcher *fetcher) {
-#define TAKE(n)                                                                                   \
-    tile(n, vectors, c, a, stride, step, b, depth, carry, fetcher), height -= n, a += n * stride, \
-        c += n * vectors * LANES
-    // Two tiles of four beat one of six and one of two, which has too few sums to hide latency.
-    while (height >= TILE_HEIGHT && height != 8) TAKE(TILE_HEIGHT);
-    while (height >= 4) TAKE(4);
-    if (height == 3) TAKE(3);
-    while (height) TAKE(1);
-#undef TAKE
-}
 
 // Turns scores into weights relative to the new peaks; `carry` rescales what was summed before.
 INLINE void weigh(const int vectors, float *scores, int count, Softmax *softmax, float *carry) {
@@ -98,18 +27,6 @@ INLINE void weigh(const int vectors, float *scores, int count, Softmax *softmax,
         float *total = softmax->totals + v * LANES;
         vf_store(total, vf_fma(vf_load(total), vf_load(carry + v * LANES), totals[v]));
     }
-}
-
-#define FOR_WIDTH(function, vectors, ...)                                  \
-    if (vectors == 1) function(1, __VA_ARGS__);                            \
-    else if (vectors == TILE_VECTORS) function(TILE_VECTORS, __VA_ARGS__); \
-    else if (TILE_VECTORS > 2 && vectors == 2) function(2, __VA_ARGS__);   \
-    else if (TILE_VECTORS > 2) function(3, __VA_ARGS__)
-
-OUTLINE void multiply(int vectors, int64_t height, float *c, const float *a, int64_t stride,
-                      int64_t step, const float *b, int64_t depth, const float *carry,
-                      Fetcher *fetcher) {
-    FOR_WIDTH(tiles, vectors, height, c, a, stride, step, b, depth, carry, fetcher);
 }
 
 static void pack_queries(const AttentionBlock *block, float *restrict packed, int width) {
@@ -236,22 +153,31 @@ static void attend_tile(const AttentionBlock *block, float *scratch) {
     Softmax softmax;
     start_softmax(&softmax, block, width);
     pack_queries(block, queries, width);
+    const Int16AttentionOps *int16 = block->int16;
+    if (int16 && !int16->round_queries(block, queries, vectors)) int16 = NULL;
+    if (int16) softmax.first -= softmax.first % ATTENTION_KEYS;
     for (int64_t key = softmax.first, count; key < softmax.end; key += count) {
         count = least(ATTENTION_KEYS, softmax.end - key);
         int active = active_masks(block, key, count, softmax.peaks);
         if (active < 0) continue;
-        const FloatRows keys = key_rows(block, key, count, scratch);
-        multiply(vectors, count, scores, keys.first, keys.stride, keys.step, queries, block->depth,
-                 NULL, &fetcher);
+        if (!int16 || !int16->score(block, key, count, vectors, scores, scratch, &fetcher)) {
+            const FloatRows keys = key_rows(block, key, count, scratch);
+            multiply(vectors, count, scores, keys.first, keys.stride, keys.step, queries,
+                     block->depth, (Rescaling){NULL}, &fetcher);
+        }
         if (block->softcap) cap_scores(scores, count * width, block->softcap);
         for (int m = 0; m < block->mask_count; m++)
             if (active >> m & 1)
                 mask_tile(&block->masks[m], block->rows, scores, width, key, count);
         hide_out_of_range(block, scores, width, key, count);
         FOR_WIDTH(weigh, vectors, scores, count, &softmax, carry);
-        const FloatRows values = value_rows(block, key, count, scratch);
-        multiply(vectors, block->value_depth, sums, values.first, values.step, values.stride,
-                 scores, count, has_sums ? carry : NULL, &fetcher);
+        const float *carried = has_sums ? carry : NULL;
+        if (!int16 ||
+            !int16->mix(block, key, count, vectors, scores, sums, carried, scratch, &fetcher)) {
+            const FloatRows values = value_rows(block, key, count, scratch);
+            multiply(vectors, block->value_depth, sums, values.first, values.step, values.stride,
+                     scores, count, (Rescaling){carried}, &fetcher);
+        }
         has_sums = 1;
     }
     if (!has_sums) memset(sums, 0, block->value_depth * width * sizeof(float));

@@ -36,6 +36,12 @@ typedef struct {
     int64_t stride, rows, width;
 } Upcoming;
 
+// How far the block has come in fetching what is upcoming: it goes down one column at a time.
+typedef struct {
+    const Upcoming *part, *end;
+    int64_t row, column;
+} Fetcher;
+
 typedef struct {
     int rows, mask_count, upcoming_count, zeroed_rows;
     float scale, softcap;
@@ -50,6 +56,9 @@ typedef struct {
     AttentionMask masks[ATTENTION_MASKS];
     Upcoming upcoming[ATTENTION_UPCOMING];
     RowSoftmax *softmax;  // if set, receives each row's, for joining blocks that share out the keys
+    // If set, a tile multiplies through these, in the memory that attention_int16.h describes.
+    const struct Int16AttentionOps *int16;
+    char *rounded;
 } AttentionBlock;
 
 // Both kernels need this many floats of aligned scratch space. The last are for widened rows.

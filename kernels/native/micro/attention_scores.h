@@ -9,7 +9,7 @@
 #define HIDING_TERM -1e30f
 #define SEEN_SCORE -1e20f
 
-#define OUTLINE static __attribute__((noinline))
+#define OUTLINE static __attribute__((noinline, unused))
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
@@ -36,7 +36,7 @@ INLINE vf weight_of(vf x) {
 #endif
 }
 
-static void cap_scores(float *scores, int64_t count, float cap) {
+OUTLINE void cap_scores(float *scores, int64_t count, float cap) {
     for (int64_t i = 0; i < count; i += LANES)
         vf_store(scores + i, vf_tanh(vf_load(scores + i) / cap) * cap);
 }
@@ -129,7 +129,8 @@ INLINE int survey_row(const AttentionMask *mask, int row, int64_t key, int count
 }
 
 // One bit for each mask that changes a score of these keys, or -1 if the keys can be skipped.
-static int active_masks(const AttentionBlock *block, int64_t key, int count, const float *peaks) {
+static inline int active_masks(const AttentionBlock *block, int64_t key, int count,
+                               const float *peaks) {
     int active = 0, hidden = 0;
     for (int m = 0; m < block->mask_count; m++) {
         const AttentionMask *mask = &block->masks[m];

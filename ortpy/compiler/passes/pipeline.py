@@ -51,10 +51,10 @@ def optimise(graph: Graph, tuning: Tuning) -> None:
     if tuning.winograd:
         linear.allow_winograd(graph)
     rewrite(graph, Rules(fold.quantiser_rules, linear.rules))
-    if tuning.bfloat16:
-        from ortpy.compiler.passes.cpu.bfloat16 import multiply_in_bfloat16
+    if tuning.precision != "float32":
+        from ortpy.compiler.passes.cpu.precision import lower_precision
 
-        multiply_in_bfloat16(graph)
+        lower_precision(graph, tuning)
     rewrite(graph, concatenations.rules)
     merge_duplicates(graph)
     if tuning.winograd and not tuning.deterministic and inner_product.has_spare_adders():

@@ -88,10 +88,11 @@ def fused_attention(
     grouped: int = 0,
     short_masks: int = 0,
     zeroed_rows: str = "none",
+    precision: str = "float32",
 ) -> Recipe:
     return kernels.Attention(
         *(views, mask_rules, scale, bool(scales_by_depth), softcap, left, right),
-        *(bool(grouped), bool(short_masks), zeroed_rows),
+        *(bool(grouped), bool(short_masks), zeroed_rows, precision == "int16"),
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ortpy._kernels.conv.depthwise import LARGEST_GROUP, MAX_OUTER_TAPS
 from ortpy._kernels.conv.filters import Filter
@@ -24,7 +24,7 @@ from ortpy.compiler.ops.nn.window import (
     output_shape,
     spatial_rank_of,
 )
-from ortpy.compiler.ops.tensor.matmul import float_weights
+from ortpy.compiler.ops.tensor.matmul import float_weights, result_type
 from ortpy.errors import InvalidArgument, InvalidGraph
 from ortpy.runtime.constant import Array, Constant
 from ortpy.runtime.plan import Recipe
@@ -50,12 +50,12 @@ def _taps(weights: Value) -> Any:
 def conv_facts(node: Node) -> Fact:
     x, weights = node.inputs[:2]
     if not _taps(weights):
-        return Fact(x.dtype, [None] * (node.attrs["rank"] + 2))
+        return Fact(result_type(node), [None] * (node.attrs["rank"] + 2))
     channels = weights.shape[0]
     if "output_padding" in node.attrs:
         channels = product([weights.shape[1], node.attrs["group"]])
     *sizes, _ = output_shape(window_of(node), x)
-    return Fact(x.dtype, [*sizes, channels])
+    return Fact(result_type(node), [*sizes, channels])
 
 
 def _wrapped(g: Builder, op: str, x: Value, w: Value, b: Value | None, **attrs: Any) -> Value:
@@ -144,6 +144,14 @@ def is_depthwise(weights: Value, group: int, largest: int = 1) -> bool:
     return 0 < inputs <= largest and group <= outputs <= largest * group
 
 
+def is_small_grouped(conv: Node) -> bool:
+    """Whether the depthwise kernel, which lays groups side by side in a vector, suits it."""
+    weights, group = conv.inputs[1], conv.attrs["group"]
+    if group == 1:  # with a stride, one channel would take up a whole vector there too
+        return is_depthwise(weights, 1) and conv.attrs["strides"][-1:] in ((), (1,))
+    return is_depthwise(weights, group, LARGEST_GROUP)
+
+
 @operator("Conv", domain=INTERNAL, facts=conv_facts, takes_epilogue=True)
 def conv_channels_last(
     x: Value,
@@ -158,22 +166,17 @@ def conv_channels_last(
     strides: Ints = (),
     winograd: int = 0,
     input_slope: float = 1.0,
-    bfloat16: int = 0,
+    precision: str = "float32",
     balanced: int = 0,
     node: Node,
 ) -> Recipe | Lowered:
     """Weights keep ONNX's layout. An `input_slope` applies a leaky ReLU to the input.
 
-    If `bfloat16`, the input channels of x and the weights are pairs of bfloat16.
+    In bfloat16, x must be of that type.
     """
-    if group == 1:
-        # With a stride, one channel would take up a whole vector there too.
-        is_narrow = is_depthwise(weights, 1) and strides[-1:] in ((), (1,))
-    else:
-        is_narrow = is_depthwise(weights, group, LARGEST_GROUP)
-    if x.dtype not in (FLOAT32, UNKNOWN):
+    if result_type(node) not in (FLOAT32, UNKNOWN):
         return _in_numpy(node)
-    if is_narrow and input_slope == 1 and not bfloat16:
+    if is_small_grouped(node) and input_slope == 1:
         return _filter(node, kernels.Depthwise, _pack_by_tap)
     pack = partial(_pack_as_matrices, node)
     return _filter(node, partial(kernels.Conv, input_slope=input_slope), pack)
@@ -193,6 +196,7 @@ def conv_transpose_channels_last(
     output_shape: Ints = (),
     pads: Ints = (),
     strides: Ints = (),
+    precision: str = "float32",
     node: Node,
 ) -> Recipe | Lowered:
     if x.dtype not in (FLOAT32, UNKNOWN):
@@ -201,10 +205,19 @@ def conv_transpose_channels_last(
         return _filter(node, kernels.Depthwise, _pack_by_tap)
     if _is_mostly_gaps(node):
         return _in_numpy(node)
-    window = window_of(node, kernels.Window)
-    return _filter(
-        node, kernels.ConvTranspose, lambda w: [kernels.TransposedWeights(window, group, w)]
+    return _filter(node, kernels.ConvTranspose, partial(_pack_by_phase, node))
+
+
+def _pack_by_phase(node: Node, weights: Constant) -> list[Recipe]:
+    from ortpy._kernels.conv.conv_transpose import phase_matrices, phase_matrices_shape
+
+    window, group = window_of(node), node.attrs["group"]
+    shape = phase_matrices_shape(window, group, weights.shape)
+    key = "by phase", group, node.attrs["strides"], node.attrs["dilations"]
+    matrices = weights.shared(
+        key, lambda: weights.derive(partial(phase_matrices, window, group), shape)
     )
+    return [float_weights(matrices, node.attrs["precision"])]
 
 
 def _is_mostly_gaps(node: Node) -> bool:
@@ -240,10 +253,10 @@ def _pack_by_tap(weights: Constant) -> list[Recipe]:
 
 
 def _pack_as_matrices(node: Node, weights: Constant) -> list[Recipe]:
-    groups, taps, bfloat16 = (
+    groups, taps, precision = (
         node.attrs["group"],
         math.prod(weights.shape[2:]),
-        node.attrs["bfloat16"],
+        node.attrs["precision"],
     )
     outputs, depth = weights.shape[0] // groups, weights.shape[1] * taps
 
@@ -255,23 +268,24 @@ def _pack_as_matrices(node: Node, weights: Constant) -> list[Recipe]:
     )
     if node.attrs["balanced"]:
         return [float_weights(matrices, balanced=1, taps=taps)]
-    may_transform = bool(node.attrs["winograd"]) and taps > 1 and not bfloat16
-    direct = float_weights(
-        matrices, taps=taps, may_narrow=not may_transform, bfloat16=bool(bfloat16)
-    )
+    may_transform = bool(node.attrs["winograd"]) and taps > 1 and precision in ("float32", "int16")
+    direct = float_weights(matrices, precision, taps=taps, may_narrow=not may_transform)
     if not may_transform:
         return [direct]
-    form, _ = _winograd_outlook(node)
+    kernel, transformed = kernels.Winograd, kernels.WinogradWeights
+    if precision == "int16":
+        kernel, transformed = kernels.Int16Winograd, kernels.Int16WinogradWeights
+    form = winograd_outlook(node, in_int16=precision == "int16").form
     # Large filters are not transformed on a guess: they often meet planes too small to pay.
     is_guess = not all(isinstance(size, int) for size in _spatial_sizes(node))
     if form is None or (is_guess and weights.size > MAX_GUESSED_WEIGHTS):
-        return [direct, kernels.Winograd(direct, taps)]
-    return [direct, kernels.Winograd(direct, taps, kernels.WinogradWeights(direct, taps, form))]
+        return [direct, kernel(direct, taps)]
+    return [direct, kernel(direct, taps, transformed(direct, taps, form))]
 
 
-def winograd_gain(conv: Node) -> float:
-    """How many times faster than a direct float32 convolution Winograd is expected to be, or 1."""
-    return _winograd_outlook(conv)[1]
+class Outlook(NamedTuple):
+    form: int | None = None  # of Winograd's convolution, if one pays
+    gain: float = 1.0  # the expected speed over a direct convolution in float32
 
 
 def _spatial_sizes(conv: Node) -> Sequence[Any]:
@@ -279,15 +293,16 @@ def _spatial_sizes(conv: Node) -> Sequence[Any]:
     return shape[1:-1] if shape else (None,) * conv.attrs["rank"]
 
 
-def _winograd_outlook(conv: Node) -> tuple[int | None, float]:
+def winograd_outlook(conv: Node, in_int16: bool = False) -> Outlook:
     """Asks the kernel, which alone knows what suits Winograd, for the form and its gain."""
     weights, group, sizes = conv.inputs[1].constant, conv.attrs["group"], _spatial_sizes(conv)
     if not conv.attrs["winograd"] or weights is None or len(weights.shape) < 3 or group < 1:
-        return None, 1.0
+        return Outlook()
     if unknown := sum(not isinstance(size, int) for size in sizes):
         guess = round(GUESSED_PIXELS ** (1 / unknown))
         sizes = [size if isinstance(size, int) else guess for size in sizes]
     try:
-        return winograd_form(window_of(conv), sizes, weights.shape[1], weights.shape[0] // group)
+        channels = weights.shape[1], weights.shape[0] // group
+        return Outlook(*winograd_form(window_of(conv), sizes, *channels, in_int16))
     except InvalidArgument:  # a call will say so
-        return None, 1.0
+        return Outlook()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ortpy._kernels.dtypes import FLOAT32, FLOAT64, INTEGERS, UNKNOWN
+from ortpy._kernels.dtypes import BFLOAT16, FLOAT32, FLOAT64, INTEGERS, UNKNOWN, numpy_type
 from ortpy.compiler.graph.ir import Fact, Node, Value
 from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder, rank_of
@@ -16,26 +17,56 @@ from ortpy.errors import InvalidGraph
 from ortpy.runtime.constant import Array, Constant
 from ortpy.runtime.plan import Recipe
 
+INTEGER_BITS = {"int16": 16, "int8": 8}
+
+
+def result_type(layer: Node) -> int:
+    """That of the first input, unless that has been rounded for the layer."""
+    return FLOAT32 if layer.attrs.get("precision") == "bfloat16" else layer.inputs[0].dtype
+
 
 def product_facts(node: Node) -> Fact:
     a, b = node.inputs[0].shape, node.inputs[1].shape
     if not a or not b:
-        return Fact(node.inputs[0].dtype)
+        return Fact(result_type(node))
     columns = b[-2:-1] if node.attrs.get("transposes_b") else b[-1:]
     batches = broadcast_shapes(a[:-2], b[:-2]) or []
-    return Fact(node.inputs[0].dtype, [*batches, *a[-2:-1], *(columns if len(b) > 1 else ())])
+    return Fact(result_type(node), [*batches, *a[-2:-1], *(columns if len(b) > 1 else ())])
 
 
 def is_weight_matrix(value: Value) -> bool:
     return value.constant is not None and value.dtype == FLOAT32 and value.rank == 2
 
 
-def float_weights(matrices: Constant | None, balanced: int = 0, **settings: Any) -> Recipe:
+def float_weights(
+    matrices: Constant | None,
+    precision: str = "float32",
+    balanced: int = 0,
+    taps: int = 1,
+    may_narrow: bool = True,
+) -> Recipe:
     """`balanced` weights are multiplied by Winograd's inner product."""
     assert matrices is not None
+    if precision in INTEGER_BITS:
+        return kernels.ScaledWeights(matrices, INTEGER_BITS[precision], taps)
+    if precision == "bfloat16":
+        pairs = matrices.shared(("pairs", taps), partial(_bfloat16_pairs, matrices, taps))
+        return kernels.FloatWeights(pairs, taps, bfloat16=True)
     if balanced:
-        return kernels.BalancedWeights(matrices.narrow or matrices, settings.get("taps", 1))
-    return kernels.FloatWeights(matrices.narrow or matrices, **settings)
+        return kernels.BalancedWeights(matrices.narrow or matrices, taps)
+    return kernels.FloatWeights(matrices.narrow or matrices, taps, may_narrow)
+
+
+def _bfloat16_pairs(matrices: Constant, taps: int) -> Constant:
+    """Two channels to a 32-bit word, as the packer moves them. Rows run over (channel, tap)."""
+    *groups, depth, columns = matrices.shape
+
+    def pair(values: Array) -> Array:
+        by_pair = values.reshape(-1, 2, taps, columns).transpose(0, 2, 3, 1)
+        words = by_pair.astype(numpy_type(BFLOAT16), order="C").view(np.float32)
+        return words.reshape(*groups, depth // 2, columns)
+
+    return matrices.derive(pair, (*groups, depth // 2, columns))
 
 
 @operator(facts=product_facts)
@@ -58,10 +89,15 @@ def mat_mul_transposed(a: Value, b: Value, *, transposes_b: int = 1) -> Recipe:
 
 @operator(domain=INTERNAL, facts=product_facts, takes_epilogue=True)
 def linear(
-    a: Value, weights: Value, bias: Value | None = None, *, bfloat16: int = 0, balanced: int = 0
+    a: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    precision: str = "float32",
+    balanced: int = 0,
 ) -> Lowered:
-    """A product with a constant float32 matrix. If `bfloat16`, both hold pairs of bfloat16."""
-    packed = float_weights(weights.constant, balanced, bfloat16=bool(bfloat16))
+    """A product with a constant float32 matrix. In bfloat16, `a` must be of that type."""
+    packed = float_weights(weights.constant, precision, balanced)
     return Lowered(kernels.Linear(packed), [a] if bias is None else [a, bias])
 
 
@@ -72,23 +108,21 @@ def joined_facts(node: Node) -> Fact:
 
 @operator(domain=INTERNAL, facts=joined_facts, takes_epilogue=True)
 def joined_linear(
-    weights: Value, bias: Value, *parts: Value, piece: int, balanced: int = 0
+    weights: Value,
+    bias: Value,
+    *parts: Value,
+    piece: int,
+    precision: str = "float32",
+    balanced: int = 0,
 ) -> Lowered:
     """Linear over the parts side by side, whose widths are multiples of `piece`."""
-    packed = float_weights(weights.constant, balanced)
+    packed = float_weights(weights.constant, precision, balanced)
     return Lowered(kernels.JoinedLinear(packed, piece), [bias, *parts])
 
 
-def bfloat16_facts(node: Node) -> Fact:
-    shape = node.inputs[0].shape
-    return Fact(
-        FLOAT32, shape and [*shape[:-1], shape[-1] // 2 if isinstance(shape[-1], int) else None]
-    )
-
-
-@operator(domain=INTERNAL, facts=bfloat16_facts)
+@operator(domain=INTERNAL, facts=lambda node: Fact(BFLOAT16, node.inputs[0].shape))
 def to_bfloat16(x: Value) -> Recipe:
-    """Rounds to bfloat16, and passes each two neighbours off as one float32."""
+    """Quicker than Cast where the CPU has an instruction, which takes subnormals as zero."""
     return kernels.ToBfloat16()
 
 

@@ -40,7 +40,7 @@ def _are_alike(a: Value, b: Value) -> bool:
 @rules.on("ortpy.Conv")
 def read_parts_in_place(g: Builder, node: Node) -> Results:
     parts, weights, attrs = _parts(node.inputs[0]), node.inputs[1].constant, node.attrs
-    if not parts or weights is None or weights.dtype != FLOAT32 or attrs["bfloat16"]:
+    if not parts or weights is None or weights.dtype != FLOAT32:
         return None
     if weights.shape[2:] != (1,) * attrs["rank"] or node.inputs[0].rank != attrs["rank"] + 2:
         return None
@@ -52,4 +52,5 @@ def read_parts_in_place(g: Builder, node: Node) -> Results:
         return None
     matrix = weights.derive(lambda values: values.reshape(outputs, inputs).T, (inputs, outputs))
     bias = node.input(2) or np.zeros(outputs, np.float32)
-    return g.op("ortpy.JoinedLinear", matrix, bias, *parts, piece=math.gcd(*widths))
+    settings = {"piece": math.gcd(*widths), "precision": attrs["precision"]}
+    return g.op("ortpy.JoinedLinear", matrix, bias, *parts, **settings)

@@ -17,7 +17,7 @@ def has_spare_adders() -> bool:
 
 def use_spare_adders(graph: Graph) -> None:
     for node in graph.walk():
-        if (sizes := _depth_and_columns(node)) and not node.attrs.get("bfloat16"):
+        if (sizes := _depth_and_columns(node)) and node.attrs["precision"] == "float32":
             depth, columns = sizes
             if depth >= MIN_DEPTH and columns >= MIN_COLUMNS and not _has_few_rows(node):
                 node.attrs["balanced"] = 1

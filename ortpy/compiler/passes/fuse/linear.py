@@ -7,7 +7,7 @@ import numpy as np
 from ortpy._kernels.dtypes import FLOAT32
 from ortpy.compiler.graph.ir import Graph, Node, Value
 from ortpy.compiler.opdef.builder import Builder
-from ortpy.compiler.ops.nn.conv import winograd_gain
+from ortpy.compiler.ops.nn.conv import winograd_outlook
 from ortpy.compiler.ops.tensor.matmul import is_weight_matrix
 from ortpy.compiler.passes.rewrite import Results, Rules
 from ortpy.runtime.constant import Array, Constant
@@ -175,6 +175,10 @@ def absorb_leaky_input(g: Builder, node: Node) -> Results:
     leaky = x.made_by("LeakyRelu")
     if leaky is None or not 0 < leaky.attrs["alpha"] < 1 or x.dtype != FLOAT32:
         return None
-    if node.attrs["input_slope"] != 1 or len(leaky.inputs[0].uses) == 1 or winograd_gain(node) == 1:
+    if (
+        node.attrs["input_slope"] != 1
+        or len(leaky.inputs[0].uses) == 1
+        or winograd_outlook(node).form is None
+    ):
         return None
     return g.copy(node, leaky.inputs[0], *node.inputs[1:], input_slope=leaky.attrs["alpha"])

@@ -1,0 +1,104 @@
+// The register tile of attention's two products. With WORDS_OF_INT16, each element of an operand
+// is a word of two int16, and sums are exact until they are rescaled.
+#pragma once
+#include "attention_rows.h"
+
+enum { TILE_VECTORS = REGISTERS / 8, TILE_HEIGHT = 6 };
+
+#ifdef WORDS_OF_INT16
+#define MULTIPLY_ADD(a, b, sum) (vf) vi_dot_pairs((vi)(sum), (vi)(a), (vi)(b))
+#else
+#define MULTIPLY_ADD vf_fma
+#endif
+
+// Each may be NULL, but int16 needs `lane_scales`.
+typedef struct {
+    const float *carry;  // the result gains the old c times this, lane by lane
+    const float *lane_scales, *row_scales;
+} Rescaling;
+
+// Takes up to `limit` cache lines, `*stride` apart from `*first`, and returns how many.
+INLINE int64_t take_lines(Fetcher *fetcher, int64_t limit, const float **first, int64_t *stride) {
+    const Upcoming *part = fetcher->part;
+    if (part == fetcher->end) return 0;
+    int64_t count = least(limit, part->rows - fetcher->row);
+    *first = part->first + fetcher->row * part->stride + fetcher->column, *stride = part->stride;
+    if ((fetcher->row += count) == part->rows) {
+        fetcher->row = 0, fetcher->column += LINE_FLOATS;
+        if (fetcher->column >= part->width) fetcher->column = 0, fetcher->part++;
+    }
+    return count;
+}
+
+INLINE void add_products(const int height, const int vectors, vf sums[][TILE_VECTORS],
+                         const float *a, int64_t stride, const float *b) {
+    vf row[TILE_VECTORS];
+    UNROLLED_FOR (int v = 0; v < vectors; v++) row[v] = vf_load(b + v * LANES);
+    UNROLLED_FOR (int i = 0; i < height; i++) {
+        vf factor = vf_set(a[i * stride]);
+        UNROLLED_FOR (int v = 0; v < vectors; v++)
+            sums[i][v] = MULTIPLY_ADD(factor, row[v], sums[i][v]);
+    }
+}
+
+// c = a b, rescaled. Rows of b and c are `vectors` vectors long.
+INLINE void tile(const int height, const int vectors, float *c, const float *a, int64_t stride,
+                 int64_t step, const float *b, int64_t depth, Rescaling rescaling,
+                 Fetcher *fetcher) {
+    const int width = vectors * LANES;
+    const float *line = NULL, *end = b + depth * width;
+    int64_t gap = 0, lines = take_lines(fetcher, depth / 2, &line, &gap);
+    vf sums[TILE_HEIGHT][TILE_VECTORS];
+    UNROLLED_FOR (int i = 0; i < height; i++)
+        UNROLLED_FOR (int v = 0; v < vectors; v++) sums[i][v] = vf_zero();
+    for (; lines > 0; lines--, line += gap) {
+        __builtin_prefetch(line, 0, 2);
+        UNROLLED_FOR (int k = 0; k < 2; k++, a += step, b += width)
+            add_products(height, vectors, sums, a, stride, b);
+    }
+    for (; b < end; a += step, b += width) add_products(height, vectors, sums, a, stride, b);
+#ifdef WORDS_OF_INT16
+    UNROLLED_FOR (int i = 0; i < height; i++)
+        UNROLLED_FOR (int v = 0; v < vectors; v++)
+            sums[i][v] = vf_from_int((vi)sums[i][v]) * vf_load(rescaling.lane_scales + v * LANES);
+    if (rescaling.row_scales)
+        UNROLLED_FOR (int i = 0; i < height; i++)
+            UNROLLED_FOR (int v = 0; v < vectors; v++) sums[i][v] *= rescaling.row_scales[i];
+#endif
+    if (rescaling.carry) {
+        UNROLLED_FOR (int i = 0; i < height; i++)
+            UNROLLED_FOR (int v = 0; v < vectors; v++)
+                sums[i][v] = vf_fma(vf_load(c + (i * vectors + v) * LANES),
+                                    vf_load(rescaling.carry + v * LANES), sums[i][v]);
+    }
+    UNROLLED_FOR (int i = 0; i < height; i++)
+        UNROLLED_FOR (int v = 0; v < vectors; v++)
+            vf_store(c + (i * vectors + v) * LANES, sums[i][v]);
+}
+
+INLINE void tiles(const int vectors, int64_t height, float *c, const float *a, int64_t stride,
+                  int64_t step, const float *b, int64_t depth, Rescaling rescaling,
+                  Fetcher *fetcher) {
+#define TAKE(n)                                                                      \
+    tile(n, vectors, c, a, stride, step, b, depth, rescaling, fetcher), height -= n, \
+        a += n * stride, c += n * vectors * LANES,                                   \
+        rescaling.row_scales = rescaling.row_scales ? rescaling.row_scales + n : NULL
+    // Two tiles of four beat one of six and one of two, which has too few sums to hide latency.
+    while (height >= TILE_HEIGHT && height != 8) TAKE(TILE_HEIGHT);
+    while (height >= 4) TAKE(4);
+    if (height == 3) TAKE(3);
+    while (height) TAKE(1);
+#undef TAKE
+}
+
+#define FOR_WIDTH(function, vectors, ...)                                  \
+    if (vectors == 1) function(1, __VA_ARGS__);                            \
+    else if (vectors == TILE_VECTORS) function(TILE_VECTORS, __VA_ARGS__); \
+    else if (TILE_VECTORS > 2 && vectors == 2) function(2, __VA_ARGS__);   \
+    else if (TILE_VECTORS > 2) function(3, __VA_ARGS__)
+
+OUTLINE void multiply(int vectors, int64_t height, float *c, const float *a, int64_t stride,
+                      int64_t step, const float *b, int64_t depth, Rescaling rescaling,
+                      Fetcher *fetcher) {
+    FOR_WIDTH(tiles, vectors, height, c, a, stride, step, b, depth, rescaling, fetcher);
+}
