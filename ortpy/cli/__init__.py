@@ -18,6 +18,7 @@ from ortpy.runtime.labels import raise_if_strict
 COMMANDS = {
     "inspect": "show a model's inputs, outputs and operators, and whether ortpy can run it",
     "run": "run a model once, and print or save its outputs",
+    "chat": "talk to a language model, with its folder's tokenizer and chat template",
     "perf": "measure latency and throughput, with onnxruntime_perf_test's flags",
     "test": "check models against stored outputs, in the model zoo's layout",
     "profile": "show where a model's time goes",

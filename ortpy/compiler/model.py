@@ -17,6 +17,10 @@ from ortpy.runtime.settings import Settings
 
 def compile_model(file: ModelFile, settings: Settings) -> tuple[Plan, Interface]:
     """The plan's constants are to be read before the file is closed."""
+    if settings.tuning.decoder:
+        from ortpy.compiler.decoder.model import compile_decoder
+
+        return compile_decoder(file, read_model(file, settings), settings.tuning)
     graph, defaults, _ = read_model(file, settings)
     types = {info.name: read_type(info.type) for info in file.proto.graph.input}
     inputs = [(value.name, types[value.name]) for value in graph.inputs]

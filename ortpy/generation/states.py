@@ -53,11 +53,7 @@ class States:
         end = self.furthest = self.length + len(tokens)
         arguments: list[Any] = [None] * len(self.roles)
         for index in self.others:
-            role = self.roles[index]
-            if role.kind == Kind.DEFAULT:
-                arguments[index] = self.session._arguments[index].default
-            else:
-                arguments[index] = _make_input(role, tokens, self.length, end)
+            arguments[index] = _make_input(self.roles[index], tokens, self.length, end)
         for index in self.carried:
             arguments[index] = self.arrays[index]
         for index in self.caches:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from ortpy._kernels.dtypes import INT32, INT64
 from ortpy.compiler.graph.ir import Value
@@ -39,10 +39,13 @@ def refusal(role: str, name: str, declared: ValueType, reason: str) -> InvalidAr
     return InvalidArgument(f"Decoder cannot drive the {role} {name!r}, {declared}{shape}: {reason}")
 
 
-def simple_roles(types: Types, with_defaults: Collection[str]) -> dict[str, Role]:
+def is_driven(name: str) -> bool:
+    return name in NAMED_KINDS or name.startswith("past")
+
+
+def simple_roles(types: Types) -> dict[str, Role]:
     """Of the inputs that are not states."""
     kinds = {name: NAMED_KINDS[name] for name in types if name in NAMED_KINDS}
-    kinds |= {name: Kind.DEFAULT for name in with_defaults if name not in kinds}
     if Kind.TOKENS not in kinds.values():
         if (first := next((name for name in types if name not in kinds), None)) is None:
             raise InvalidArgument("Decoder cannot drive a model without the input 'input_ids'")
@@ -53,8 +56,6 @@ def simple_roles(types: Types, with_defaults: Collection[str]) -> dict[str, Role
 
 
 def _simple_role(name: str, kind: Kind, declared: ValueType) -> Role:
-    if kind == Kind.DEFAULT:
-        return Role(kind.value, declared.dtype)
     is_per_token = kind in (Kind.TOKENS, Kind.MASK, Kind.POSITIONS)
     dims = (None,) * (1 + is_per_token) if declared.shape is None else declared.shape
     shape = tuple(dim if isinstance(dim, int) else 1 for dim in dims)

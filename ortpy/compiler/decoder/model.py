@@ -6,7 +6,13 @@ import numpy as np
 
 from ortpy._kernels.dtypes import FLOAT32, HALVES, INT64, numpy_type
 from ortpy.compiler.decoder.caches import CacheRewriter, cache_role
-from ortpy.compiler.decoder.inputs import carried_role, find_logits, pair_states, simple_roles
+from ortpy.compiler.decoder.inputs import (
+    carried_role,
+    find_logits,
+    is_driven,
+    pair_states,
+    simple_roles,
+)
 from ortpy.compiler.graph.ir import Graph, Value
 from ortpy.compiler.graph.load import Model, ModelFile
 from ortpy.compiler.interface import read_metadata, read_type
@@ -42,9 +48,9 @@ def compile_decoder(file: ModelFile, model: Model, tuning: Tuning) -> tuple[Plan
     is_quantised = any(node.op in QUANTISED_PRODUCTS for node in graph.walk())
     in_halves = tuning.decoder == "float16" or (tuning.decoder == "auto" and is_quantised)
 
-    _pin_switches(graph)
+    _pin_inputs(graph, defaults)
     types = {value.name: declared[value.name] for value in graph.inputs}
-    roles = simple_roles(types, defaults.keys() & types.keys())
+    roles = simple_roles(types)
     tokens = next(types[name].shape for name in roles if roles[name].kind == Kind.TOKENS) or (None,)
     states = {value.name: value for value in graph.inputs if value.name not in roles}
     pairs = pair_states(states, outputs, types)
@@ -82,19 +88,22 @@ def compile_decoder(file: ModelFile, model: Model, tuning: Tuning) -> tuple[Plan
     }
     interface = Interface(
         [(value.name, ValueType("tensor", value.dtype)) for value in graph.inputs],
-        {name: defaults[name].array() for name in names if name in defaults},
+        {},
         [(name, ValueType("tensor")) for name in (logits, *pairs.values())],
         read_metadata(file.proto) | {"decoder": facts},
     )
     return lower(graph), interface
 
 
-def _pin_switches(graph: Graph) -> None:
+def _pin_inputs(graph: Graph, defaults: dict[str, Constant]) -> None:
+    """Switches, and inputs with a default that Decoder would never replace, become constants."""
     for value in graph.inputs:
         if value.name in PINNED:
             shape = [1] * (value.rank or 0)
             value.become(Constant.of(np.ones(shape, numpy_type(value.dtype))))
-    graph.inputs = [value for value in graph.inputs if value.name not in PINNED]
+        elif value.name in defaults and not is_driven(value.name):
+            value.become(defaults[value.name])
+    graph.inputs = [value for value in graph.inputs if value.constant is None]
 
 
 def _last_position(graph: Graph, logits: Value, declared: ValueType) -> Value:

@@ -261,3 +261,41 @@ def rotary_embedding(
     else:
         x = g.Reshape(input, g.Concat([0, 0, -1], g.Mul(length_of(g, cos_cache, 1), 2), axis=0))
     return join_heads(g, rotate(g, x, tables, 2, rotary_embedding_dim or -1, interleaved))
+
+
+@composite("MRotaryEmbedding", domain=MICROSOFT)
+def multimodal_rotary_embedding(
+    g: Builder,
+    input: Value,
+    position_ids: Value,
+    cos_cache: Value,
+    sin_cache: Value,
+    *,
+    mrope_section: Ints,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    mrope_layout: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Value:
+    """Each pair is turned by one of three positions: in time, in height or in width."""
+    pairs = sum(mrope_section)
+    if len(mrope_section) != 3 or min(mrope_section) < 0 or not 0 < pairs <= MAX_ROTARY_WIDTH:
+        raise errors.InvalidGraph(f"mrope_section must be three counts, not {list(mrope_section)}")
+    if mrope_layout not in (0, 1):
+        raise errors.InvalidGraph(f"mrope_layout must be 0 or 1, not {mrope_layout}")
+    streams = np.repeat([0, 1, 2], mrope_section) * (mrope_layout == 0)
+    for stream in (1, 2) if mrope_layout else ():
+        streams[stream : 3 * mrope_section[stream] : 3] = stream
+    tables = []
+    for cache in (cos_cache, sin_cache):
+        time, height, width = (
+            g.Gather(cache, g.Gather(position_ids, np.int64(i))) for i in range(3)
+        )
+        table = g.Where(streams == 0, time, g.Where(streams == 1, height, width))
+        tables.append(table if scale == 1 else g.Mul(table, scale))
+    if rank_of(input, (3, 4)) == 4:
+        return rotate(g, input, tables, 1, rotary_embedding_dim, interleaved)
+    x = split_heads(g, input, num_heads)
+    return join_heads(g, rotate(g, x, tables, 2, rotary_embedding_dim, interleaved))

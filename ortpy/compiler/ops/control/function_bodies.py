@@ -16,7 +16,6 @@ from ortpy.runtime.constant import Constant
 # The opset in which each first appears.
 DEFINED_BY_BODY = {
     "GroupedMatMul": 29,
-    "LinearAttention": 27,
     "Pack": 29,
     "Unpack": 29,
 }

@@ -54,6 +54,27 @@ def skip_simplified_layer_normalization(
     return _normalise_sum(g, "RMSNorm", node, bias, None)
 
 
+@composite("GatedRMSNorm", domain=MICROSOFT)
+def gated_rms_norm(
+    g: Builder,
+    X: Value,
+    scale: Value,
+    gate: Value,
+    *,
+    activation: str = "silu",
+    epsilon: float = 1e-5,
+) -> Value:
+    """Each group of as many entries as `scale` has is normalised on its own."""
+    if activation not in ("silu", "swish", "sigmoid"):
+        raise InvalidGraph(f"activation must be silu, swish or sigmoid, not {activation!r}")
+    width = g.Shape(scale)
+    count = g.Div(g.Shape(X, start=-1), width)
+    groups = g.Reshape(X, g.Concat(g.Shape(X, end=-1), count, width, axis=0), allowzero=1)
+    y = normalise_layers(g, "RMSNorm", (groups, scale, None), -1, epsilon)[0]
+    opened = g.Sigmoid(gate) if activation == "sigmoid" else g.Swish(gate)
+    return g.Mul(g.Reshape(y, g.Shape(X), allowzero=1), opened)
+
+
 @composite(domain=MICROSOFT)
 def embed_layer_normalization(
     g: Builder,
