@@ -9,6 +9,9 @@ class If(Kernel):
     else_branch: Program
     def __init__(self, then_branch: Program, else_branch: Program) -> None: ...
 
+class Refusal(Kernel):
+    def __init__(self, reason: str) -> None: ...
+
 class Repetition(Kernel):
     body: Program
     prologue: Program | None

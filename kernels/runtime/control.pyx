@@ -68,6 +68,18 @@ cdef class If(Kernel):
         return run_branch(self.else_branch, call)
 
 
+cdef class Refusal(Kernel):
+    """Stands in a body for a node whose constants do not fit it. That matters only if it runs."""
+    cdef str reason
+
+    def __init__(self, str reason not None):
+        self.reason = reason
+
+    cdef int prepare(self, Call *call) except -1 nogil:
+        with gil:
+            raise errors.InvalidArgument(self.reason)
+
+
 # Leaves a branch as the only holder of what no later step reads, so that it may write in place.
 # The shapes stay, for messages.
 cdef void give_up_last_uses(Call *call) noexcept nogil:

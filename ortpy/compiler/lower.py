@@ -6,6 +6,7 @@ from ortpy._kernels.runtime.program import NO_OPERAND, constant_operand
 from ortpy.compiler.graph.ir import Fact, Graph, Node, Value
 from ortpy.compiler.opdef.infer import learn, operator_of
 from ortpy.compiler.opdef.registry import Lowered
+from ortpy.errors import InvalidArgument
 from ortpy.runtime.constant import Constant
 from ortpy.runtime.labels import ChannelsLast, Label, Operand, Origin, blame
 from ortpy.runtime.plan import NodeRecord, Plan, Recipe, Step, ValueRecord
@@ -14,8 +15,8 @@ from ortpy.runtime.plan import NodeRecord, Plan, Recipe, Step, ValueRecord
 UNMOVED_ROLES = ("weights", "grid")
 
 
-def lower(graph: Graph) -> Plan:
-    steps = [lower_node(node) for node in graph.nodes]
+def lower(graph: Graph, *, is_body: bool = False) -> Plan:
+    steps = list(map(_lower_or_refuse if is_body else lower_node, graph.nodes))
     last_reader = {value: index for index, step in enumerate(steps) for value in step.inputs}
     last_reader.update(dict.fromkeys(graph.outputs, len(steps)))
 
@@ -52,7 +53,7 @@ def lower(graph: Graph) -> Plan:
 def lower_node(node: Node) -> Lowered:
     """A subgraph reaches its operator's function as a Graph whose `plan` is set."""
     for graph in node.graphs:
-        graph.plan = lower(graph)
+        graph.plan = lower(graph, is_body=True)
     with blame(node):
         made = operator_of(node).call(node)
     lowered = made if isinstance(made, Lowered) else Lowered(made, node.inputs)
@@ -61,6 +62,14 @@ def lower_node(node: Node) -> Lowered:
         outputs = list(map(_record, node.outputs))
         lowered.kernel.node = NodeRecord(node.op, node.version, node.attrs, inputs, outputs)
     return lowered
+
+
+def _lower_or_refuse(node: Node) -> Lowered:
+    """A body may never run, so operands that do not fit must not keep the model from loading."""
+    try:
+        return lower_node(node)
+    except InvalidArgument as error:
+        return Lowered(Recipe("Refusal", str(error).removeprefix(f"{node}: ")), node.inputs)
 
 
 def _record(value: Value) -> ValueRecord:

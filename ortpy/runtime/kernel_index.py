@@ -104,6 +104,7 @@ MODULES = {
     "Range": "tensor.generators",
     "Recurrent": "gemm.recurrent",
     "Reduce": "tensor.reduce",
+    "Refusal": "runtime.control",
     "Repetition": "runtime.control",
     "Reshape": "tensor.views",
     "Resize": "image.resize",

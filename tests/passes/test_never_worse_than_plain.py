@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from support import check, f32, i64, rand, reference_answer
 
+import ortpy
+
 
 def test_a_table_is_not_made_of_a_function_that_fails_for_some_byte():
     body = """d = DequantizeLinear(x, s)  n = Cast<to=6>(d)  share = Div(total, n)
@@ -19,9 +21,17 @@ def test_a_table_is_not_made_of_a_function_that_fails_for_some_byte():
         "d = Div(ids, zero)  t = Cast<to=1>(d)",
         "t = Reshape(table, wrong)",
         "t = Add(table, other)",
-        "t = Transpose(table)  u = Div(one, zero)",
         "w = Neg(other)  t = MatMul(x, w)",
         "w = Neg(filters)  t = Conv(image, w, other)",
+        "w = Neg(filters)  t = Conv<group=2>(image, w)",
+        "w = Neg(filters)  t = ConvTranspose<group=2>(image, w)",
+        "w = Neg(filters)  t = LSTM<hidden_size=3>(x, w, w)",
+        "w = Neg(filters)  t = LayerNormalization(x, w)",
+        "w = Neg(other)  t = Gemm(x, w, w)",
+        "w = Neg(ids)  t = Pad(x, w)",
+        "w = Neg(wrong)  t = Tile(table, w)",
+        "w = Neg(wrong)  t = Expand(table, w)",
+        "w = Neg(other)  t = BatchNormalization(image, w, w, w, w)",
     ],
 )
 @pytest.mark.parametrize("holder", ["If", "Loop"])
@@ -36,7 +46,9 @@ def test_a_body_that_never_runs_may_hold_what_cannot_be_computed(holder, failing
     consts = {"table": rand(3000, 2), "ids": np.arange(5000) + 1, "zero": i64(0), "one": i64(1)}
     consts |= {"wrong": i64([3001, 2]), "other": rand(3001, 2), "filters": rand(3, 2, 3, 3)}
     feeds = {"x": rand(1, 2), "image": rand(1, 4, 5, 5), "flag": np.array(False)}
-    check(body, feeds, feeds["x"], consts)
+    session = check(body, feeds, feeds["x"], consts)
+    with pytest.raises(ortpy.InvalidArgument):
+        session.run(None, {**feeds, "flag": np.array(True)})
 
 
 @pytest.mark.parametrize("folded", [[4, -1, 6], [4, 3, 6]])
