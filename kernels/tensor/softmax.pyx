@@ -42,7 +42,6 @@ cdef class Softmax(Kernel):
 
     def __init__(self, int64_t axis, bint logarithm):
         self.axis, self.logarithm = axis, logarithm
-        self.flushes_denormals = True
 
     cdef int prepare(self, Call *call) except -1 nogil:
         cdef Tensor *x = call.inputs[0]

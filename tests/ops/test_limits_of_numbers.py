@@ -20,6 +20,22 @@ def test_an_epilogue_keeps_subnormals(producer, function):
     check(body, {"x": x}, x, {"w": w}, tol=1e-3)
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((1, 3), 1), ((1, 99), 1), ((3, 20), 0)])
+def test_softmax_keeps_subnormals(shape, axis):
+    x = np.full(shape, -95, np.float32)
+    np.moveaxis(x, axis, 0)[0] = 0
+    check(f"p = Softmax<axis={axis}>(x)  y = Log(p)", {"x": x}, x, tol=1e-3)
+
+
+@pytest.mark.parametrize("exponent", [0.5, -0.5, 2, 3, -1])
+def test_the_short_cuts_of_pow_keep_its_special_cases(exponent):
+    x = f32([-0.0, 0, -np.inf, np.inf, -4, 4])
+    (y,) = load(build("y = Pow(x, e)", {"x": x}, consts={"e": f32(exponent)})).run(None, {"x": x})
+    with np.errstate(all="ignore"):
+        want = np.float_power(x, exponent)
+    assert list(map(repr, y.tolist())) == list(map(repr, want.tolist()))
+
+
 @pytest.mark.parametrize("sizes", [(700, 700), (300_000,), (1, 300_000), (300_000, 1)], ids=str)
 @pytest.mark.parametrize("channels", [1, 4])
 def test_a_large_window_keeps_its_digits(sizes, channels):

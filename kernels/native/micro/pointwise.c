@@ -63,7 +63,6 @@ INLINE vf vf_floored_mod(vf a, vf b) {
     X(round, "Round", 0.05, vf_round(a))                                            \
     X(reciprocal, "Reciprocal", 0.25, 1.0f / a)                                     \
     X(sqrt, "Sqrt", 0.4, vf_sqrt(a))                                                \
-    X(rsqrt, "ReciprocalSqrt", 0.7, 1.0f / vf_sqrt(a))                              \
     X(root, "PowHalf", 0.4, vf_root(a))                                             \
     X(inverse_root, "PowMinusHalf", 0.7, 1.0f / vf_root(a))                         \
     X(square, "Square", 0.05, a *a)                                                 \

@@ -3,8 +3,7 @@
 #include "vec/functions.h"
 
 // A NaN need not become the peak: it spreads through the sum.
-
-INLINE vf exp_of_shifted(vf x) { return vf_exp2(x * 1.44269504f); }
+// The cheaper vf_exp2 would lose subnormal probabilities, whose logarithm a model may take.
 
 // `vectors` vectors side by side, each of `left` lanes.
 INLINE void strip(int vectors, int logarithm, const float *x, float *y, int64_t length,
@@ -15,8 +14,7 @@ INLINE void strip(int vectors, int logarithm, const float *x, float *y, int64_t 
     EACH_VECTOR peak[k] = vf_set(-INFINITY), total[k] = vf_zero();
     EACH_ROW EACH_VECTOR peak[k] = vf_at_least(peak[k], vf_load_upto(x + at + k * LANES, left));
     EACH_ROW EACH_VECTOR {
-        vf shifted = vf_load_upto(x + at + k * LANES, left) - peak[k],
-           grown = exp_of_shifted(shifted);
+        vf shifted = vf_load_upto(x + at + k * LANES, left) - peak[k], grown = vf_exp(shifted);
         total[k] += grown;
         vf_store_upto(y + at + k * LANES, logarithm ? shifted : grown, left);
     }
@@ -72,14 +70,14 @@ INLINE float row_total(int logarithm, const float *x, float *y, int64_t body, in
     for (int64_t i = 0; i < body;) {
         vf part = vf_zero();
         for (int64_t end = body - i < SEGMENT ? body : i + SEGMENT; i < end; i += LANES) {
-            vf shifted = vf_load(x + i) - peak, grown = exp_of_shifted(shifted);
+            vf shifted = vf_load(x + i) - peak, grown = vf_exp(shifted);
             part += grown;
             vf_store(y + i, logarithm ? shifted : grown);
         }
         total += part;
     }
     if (tail) {
-        vf shifted = vf_load_n(x + body, tail) - peak, grown = exp_of_shifted(shifted);
+        vf shifted = vf_load_n(x + body, tail) - peak, grown = vf_exp(shifted);
         total += vf_select(vmask_first(tail), grown, vf_zero());
         vf_store_n(y + body, logarithm ? shifted : grown, tail);
     }

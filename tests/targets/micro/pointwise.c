@@ -40,7 +40,6 @@ typedef enum {
     X("Round", ANY, rint(a))                                                                 \
     X("Reciprocal", ANY, 1 / a)                                                              \
     X("Sqrt", ANY, sqrt(a))                                                                  \
-    X("ReciprocalSqrt", ANY, 1 / sqrt(a))                                                    \
     X("PowHalf", ANY, pow(a, 0.5))                                                           \
     X("PowMinusHalf", ANY, pow(a, -0.5))                                                     \
     X("Square", ANY, a *a)                                                                   \

@@ -38,7 +38,7 @@ EVERY_OPSET = NEWEST - 1
 COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 LOGIC = frozenset({"And", "Or", "Xor", "Not"})
 GIVES_BOOL = frozenset({*COMPARISONS, *LOGIC, "Equal", "IsNaN", "IsEither"})
-POWERS = {2: "Square", 3: "Cube", 0.5: "Sqrt", -0.5: "ReciprocalSqrt", -1: "Reciprocal"}
+POWERS = {2: "Square", 3: "Cube", 0.5: "PowHalf", -0.5: "PowMinusHalf", -1: "Reciprocal"}
 LARGEST_FINITE = {
     FLOAT16: 65504.0,
     BFLOAT16: float.fromhex("0x1.fep127"),
