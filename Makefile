@@ -6,6 +6,8 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 BUILD_REQUIREMENTS := import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
+OLDEST_REQUIREMENTS := import tomllib; \
+	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")
 
 SANITIZED := sh tests/safety/sanitized.sh
 DEBUG_TESTS ?= tests/ops tests/passes tests/test_standard.py tests/api/test_feeds.py \
@@ -15,7 +17,7 @@ C_FILES = $(shell find kernels tests -name '*.[ch]')
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: help build demo test test-targets test-debug fuzz index lint format bench dist clean
+.PHONY: help build demo test test-targets test-debug test-oldest fuzz index lint format bench dist clean
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -39,6 +41,14 @@ test-debug: build $(VENV)/.extra-test ## Run the tests and real models under san
 	PYTHONPATH=tests:benchmarks $(BIN)/python -m safety.real_models save build/debug/answers.npz
 	$(SANITIZED) $(BIN)/python -m safety.real_models compare build/debug/answers.npz
 	$(SANITIZED) $(BIN)/python -m pytest -q --capture=sys $(DEBUG_TESTS)
+
+# The old releases go in a folder ahead of the environment's own, so nothing is compiled again.
+test-oldest: build $(VENV)/.extra-test ## Test beside the oldest dependencies that are declared (Python 3.11)
+	@rm -rf build/oldest && mkdir -p build/oldest
+	@$(BIN)/python -c '$(OLDEST_REQUIREMENTS)' | sed 's/>=/==/' > build/oldest/requirements.txt
+	$(INSTALL) --target build/oldest --only-binary :all: --requirement build/oldest/requirements.txt
+	PYTHONPATH=build/oldest $(BIN)/python -m pytest -q tests/api/test_dependencies.py \
+		tests/test_reference_models.py::test_answer_matches_onnxruntime
 
 fuzz: build build/fuzz/seeds.pickle ## Load and run 200,000 damaged models
 	PYTHONPATH=tests $(BIN)/python -m fuzz --recorded build/fuzz/seeds.pickle $(FUZZ)

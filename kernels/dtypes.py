@@ -38,6 +38,11 @@ def numpy_type(code: int) -> np.dtype[Any]:
             raise errors.InvalidGraph(f"{code} is not an ONNX element type")
         import ml_dtypes  # slow to import, and most models never need it
 
+        if not hasattr(ml_dtypes, _NAMES[code]):
+            raise errors.NotImplemented(
+                f"ml_dtypes {ml_dtypes.__version__} has no {_NAMES[code]}: upgrade it, with "
+                "`pip install --upgrade ml_dtypes`"
+            )
         _NUMPY[code] = np.dtype(getattr(ml_dtypes, _NAMES[code]))
     return _NUMPY[code]
 

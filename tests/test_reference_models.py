@@ -1,24 +1,29 @@
 """Published networks, against onnxruntime. Those that need no PyTorch are fetched on first use."""
 
+import os
+
 import numpy as np
 import pytest
 from support import build, rand
 
 import ortpy
 from ortpy._kernels.runtime.program import NumpyKernel
-from racing.answers import FLOAT_TOLERANCE, distance
+from racing.answers import FLOAT_TOLERANCE, QUANTISED_TOLERANCES, distance
 from reference_models import FLOAT_MODELS, Unavailable, inputs, is_present, obtain, read_feed
 
 FETCHED = ["squeezenet", "alexnet", "minilm", "piper", "silero-vad", "ppocr-rec"]
+FETCHED += ["minilm-int8"]
+DECODER = "smollm2-gqa"
 
 
 def folder_of(name):
-    if name not in FETCHED and not is_present(name):
+    if name not in (*FETCHED, DECODER) and not is_present(name):
         pytest.skip(f"`python benchmarks/fetch_models.py {name}` fetches this model")
     try:
         return obtain(name)
     except Unavailable as reason:
-        pytest.skip(str(reason))
+        # A developer may be offline. CI must not pass for want of its models.
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(reason))
 
 
 def onnxruntime_session(folder):
@@ -45,7 +50,40 @@ def test_answer_matches_onnxruntime(name):
     session, feed = ortpy.InferenceSession(folder / "model.onnx"), read_feed(folder)
     want = onnxruntime_session(folder).run(None, feed)
     for _ in range(2):
-        assert distance(session.run(None, feed), want) <= FLOAT_TOLERANCE
+        error = distance(session.run(None, feed), want)
+        assert error <= QUANTISED_TOLERANCES.get(name, FLOAT_TOLERANCE)
+
+
+def test_a_decoder_continues_a_passage_from_its_own_cache():
+    folder = folder_of(DECODER)
+
+    def greedy_steps(session):
+        feed, names = inputs.smollm2_prompt(), [output.name for output in session.get_outputs()]
+        for _ in range(6):
+            outputs = dict(zip(names, session.run(None, feed), strict=True))
+            yield (logits := outputs.pop("logits"))
+            feed = {
+                "input_ids": logits[:, -1:].argmax(-1),
+                "attention_mask": np.pad(feed["attention_mask"], [(0, 0), (0, 1)], "edge"),
+                **{name.replace("present", "past_key_values"): x for name, x in outputs.items()},
+            }
+
+    got = list(greedy_steps(ortpy.InferenceSession(folder / "model.onnx")))
+    assert distance(got, list(greedy_steps(onnxruntime_session(folder)))) <= FLOAT_TOLERANCE
+    # A graph that was put together wrongly would foresee none of the prompt's words.
+    foreseen = got[0][0].argmax(-1)[:-1] == inputs.smollm2_prompt()["input_ids"][0, 1:]
+    assert foreseen.mean() > 0.2
+
+
+def test_a_model_that_cannot_be_fetched_fails_in_ci(monkeypatch):
+    def offline(name):
+        raise Unavailable("no network")
+
+    monkeypatch.setitem(globals(), "obtain", offline)
+    monkeypatch.setenv("CI", "true")
+    with pytest.raises((pytest.fail.Exception, pytest.skip.Exception)) as outcome:
+        folder_of("minilm")
+    assert outcome.type is pytest.fail.Exception
 
 
 @pytest.mark.parametrize("name", FLOAT_MODELS)

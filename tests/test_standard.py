@@ -1,6 +1,5 @@
 """The standard's own cases: as they are, and with other things known at load."""
 
-import re
 import warnings
 from pathlib import Path
 
@@ -22,6 +21,8 @@ RANDOM = ("test_bernoulli", "test_training_dropout", "test_random")
 CONTRADICTS_THE_SPECIFICATION = (
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 )
+# The standard defines these by a function of the rank. See docs/operators.md.
+NEED_A_RANK = ("test_pack_uint32_axis", "test_unpack_uint32_axis")
 TWO_ULPS = {"bfloat16": 2**-6, "float16": 2**-9}
 
 
@@ -69,7 +70,7 @@ def assert_conforms(got, want, case):
             np.testing.assert_allclose(got.astype(wide), want.astype(wide), rtol, atol)
 
 
-def assert_all_conform(cases, run, excuse=None):
+def assert_all_conform(cases, run):
     failures = []
     for case in cases:
         for inputs, outputs in case.data_sets:
@@ -78,8 +79,6 @@ def assert_all_conform(cases, run, excuse=None):
             try:
                 assert_conforms(run(case.model, feeds)[:count], plain(outputs)[:count], case)
             except Exception as error:
-                if excuse and excuse(error):
-                    continue
                 failures.append(f"{case.name}: {' '.join(str(error).split())[:300]}")
     assert len(cases) > 1000
     assert not failures, "\n".join(failures)
@@ -119,13 +118,17 @@ def test_facts_hold_with_less_known(cases, manner):
     def run(model, feeds):
         return check_facts(loosened(model, feeds, manner), feeds, Tuning())
 
-    def needs_a_rank(error):
-        return isinstance(error, ortpy.Fail) and re.search(
-            r"known rank|have rank|ranks", str(error)
-        )
-
     chosen = cases if manner == "symbolic" else unexpanded(cases)
-    assert_all_conform(chosen, run, needs_a_rank if manner == "unranked" else None)
+    if manner == "unranked":
+        chosen = [case for case in chosen if case.name not in NEED_A_RANK]
+    assert_all_conform(chosen, run)
+
+
+@pytest.mark.parametrize("name", NEED_A_RANK)
+def test_the_cases_that_need_a_rank_say_so(cases, name):
+    (case,) = (case for case in cases if case.name == name)
+    with pytest.raises(ortpy.InvalidGraph, match="ranks"):
+        backend.prepare(loosened(case.model, {}, "unranked"))
 
 
 def read_tensors(folder, kind):

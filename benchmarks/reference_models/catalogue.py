@@ -13,6 +13,7 @@ import numpy as np
 
 from reference_models import inputs, recipes
 from reference_models.inputs import Feed, picture
+from reference_models.llama import from_llama_checkpoint
 from reference_models.recipes import Recipe, from_hub, from_torch, from_wheel, from_zoo
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -117,6 +118,7 @@ QUANTISED_MODELS = {
 CATALOGUE = {
     **FLOAT_MODELS,
     **QUANTISED_MODELS,
+    "smollm2-gqa": Source(from_llama_checkpoint(SMOLLM2), inputs.smollm2_prompt, HUB),
     "sklearn-forest": Source(recipes.digit_forest, inputs.digits, ("sklearn", "skl2onnx")),
 }
 

@@ -110,6 +110,11 @@ def smollm2_step(past: int = 22, new: int = 2) -> Feed:
     }
 
 
+def smollm2_prompt() -> Feed:
+    ids = np.array([PASSAGE], np.int64)
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), **smollm2_cache(0)}
+
+
 def t5_step() -> Feed:
     ids = np.random.default_rng(0).integers(3, 20000, (4, 6), np.int64)
     ids[:, 0] = 0

@@ -11,12 +11,12 @@ from pathlib import PurePath
 from typing import BinaryIO
 
 import numpy as np
-from onnx import ModelProto, TensorProto, numpy_helper
+from onnx import ModelProto, TensorProto
 
 from ortpy._kernels.dtypes import STRING, numpy_type
 from ortpy.compiler.graph.load import Model, ModelFile
 from ortpy.compiler.graph.proto import Message
-from ortpy.compiler.graph.tensors import read_tensor
+from ortpy.compiler.graph.tensors import raw_bytes, read_tensor
 from ortpy.compiler.model import fix_dimensions, read_model
 from ortpy.compiler.passes.pipeline import SIMPLIFY
 from ortpy.compiler.passes.rewrite import rewrite
@@ -155,12 +155,14 @@ def _tensor(name: str, constant: Constant, data_file: BinaryIO | None, location:
     if constant.dtype == STRING:
         strings = [text.encode(errors="surrogateescape") for text in array.flat]
         return TensorProto(name=name, data_type=STRING, dims=array.shape, string_data=strings)
-    tensor: Message = numpy_helper.from_array(array, name)
-    if data_file is not None and array.nbytes >= MIN_EXTERNAL_BYTES:
-        data_file.write(bytes(-data_file.tell() % DATA_ALIGNMENT))
-        offset, length = data_file.tell(), data_file.write(tensor.raw_data)
-        tensor.ClearField("raw_data")
-        tensor.data_location = TensorProto.EXTERNAL
-        for key, value in (("location", location), ("offset", offset), ("length", length)):
-            tensor.external_data.add(key=key, value=str(value))
+    data = raw_bytes(array, constant.dtype)
+    tensor = TensorProto(name=name, data_type=constant.dtype, dims=array.shape)
+    if data_file is None or len(data) < MIN_EXTERNAL_BYTES:
+        tensor.raw_data = data
+        return tensor
+    data_file.write(bytes(-data_file.tell() % DATA_ALIGNMENT))
+    offset, length = data_file.tell(), data_file.write(data)
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in (("location", location), ("offset", offset), ("length", length)):
+        tensor.external_data.add(key=key, value=str(value))
     return tensor

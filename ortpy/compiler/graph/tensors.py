@@ -93,6 +93,15 @@ def read_sparse_tensor(sparse: Message, locate: Locate | None = None) -> Constan
     return Constant(values.dtype, shape, densify)
 
 
+def raw_bytes(array: Array, dtype: int) -> bytes:
+    """As `raw_data` holds them. An older onnx package cannot write the narrow types itself."""
+    if (bits := PACKED_BITS.get(dtype)) is None:
+        return array.tobytes()
+    elements = array.reshape(-1, 1).view(np.uint8)
+    stream = np.unpackbits(elements, axis=1, count=bits, bitorder="little")
+    return np.packbits(stream, bitorder="little").tobytes()
+
+
 def _checked_shape(name: str, dims: Message) -> tuple[int, ...]:
     shape = tuple(dims)
     if len(shape) > RANK_LIMIT:

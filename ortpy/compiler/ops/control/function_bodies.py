@@ -22,8 +22,13 @@ DEFINED_BY_BODY = {
 
 
 def expand_by_body(g: Builder, *inputs: Value | None, node: Node, **attrs: Any) -> list[Any]:
-    from onnx import defs, helper
+    from onnx import __version__, defs, helper
 
+    if defs.onnx_opset_version() < DEFINED_BY_BODY[node.op]:
+        raise errors.NotImplemented(
+            f"ortpy takes this operator's definition from the onnx package, and onnx {__version__} "
+            f"lacks opset {DEFINED_BY_BODY[node.op]}: upgrade it, with `pip install --upgrade onnx`"
+        )
     schema = defs.get_schema(node.op, min(node.version, defs.onnx_opset_version()))
     _check(node, schema)
     defaults = [a.default_value for a in schema.attributes.values() if a.default_value.type]
