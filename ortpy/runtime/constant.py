@@ -7,11 +7,10 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ortpy._kernels.dtypes import code_of
 
-Array = NDArray[Any]
+Array = np.ndarray[Any, np.dtype[Any]]
 T = TypeVar("T")
 
 # Larger constants are read anew each time, so that only the weight being packed is in memory.

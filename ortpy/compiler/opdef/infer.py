@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Mapping
+from typing import Any
+
 from ortpy import errors
 from ortpy._kernels.runtime.core import RANK_LIMIT
 from ortpy.compiler.graph.ir import ITEM_TYPES, MAX_ITEMS, Fact, Node, Symbol, Value
-from ortpy.compiler.opdef.items import ITEM_RULES
 from ortpy.compiler.opdef.registry import Operator, find
 from ortpy.runtime.labels import BUGS, MALFORMED, raise_if_strict
 
@@ -14,6 +17,13 @@ def operator_of(node: Node) -> Operator:
     if (found := find(node.op, node.version)) is None:
         raise errors.NotImplemented(f"{node}: ortpy has no operator {node.op}")
     return found
+
+
+@functools.cache
+def _item_rules() -> Mapping[str, Any]:
+    from ortpy.compiler.opdef.items import ITEM_RULES
+
+    return ITEM_RULES
 
 
 def infer(node: Node) -> None:
@@ -29,8 +39,8 @@ def infer(node: Node) -> None:
             for value, fact in zip(node.outputs, facts, strict=False):
                 learn(value, fact)
         output = node.outputs[0]
-        if output.dtype in ITEM_TYPES and output.rank in (0, 1) and node.op in ITEM_RULES:
-            items = ITEM_RULES[node.op](node)
+        if output.dtype in ITEM_TYPES and output.rank in (0, 1) and node.op in _item_rules():
+            items = _item_rules()[node.op](node)
             if items is not None and len(items) <= MAX_ITEMS:
                 output.items = tuple(items)
     except MALFORMED:  # the kernel will say what is wrong

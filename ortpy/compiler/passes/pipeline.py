@@ -1,63 +1,112 @@
-"""The order of the passes."""
+"""The order of the passes. Each is imported only for a graph in which it may find work, because
+importing them all takes longer than compiling a small model.
+"""
 
 from __future__ import annotations
 
+from ortpy._kernels.dtypes import HALVES
 from ortpy.compiler.graph.ir import Graph
-from ortpy.compiler.passes.attention.recognise import absorb_around_attention, recognise_attention
-from ortpy.compiler.passes.cpu import concatenations, inner_product, layout
-from ortpy.compiler.passes.fuse import activations, linear, norms
-from ortpy.compiler.passes.fuse.chains import fuse_chains
-from ortpy.compiler.passes.quantised.integer_kernels import fuse_quantised
-from ortpy.compiler.passes.rewrite import Rules, rewrite
-from ortpy.compiler.passes.rows import leave_out_rows
-from ortpy.compiler.passes.simplify import arithmetic as simplify_arithmetic
-from ortpy.compiler.passes.simplify import control as simplify_control
-from ortpy.compiler.passes.simplify import expand, fold, loops, phase
-from ortpy.compiler.passes.simplify import shapes as simplify_shapes
-from ortpy.compiler.passes.simplify.duplicates import merge_duplicates
-from ortpy.compiler.passes.simplify.halves import widen_halves
-from ortpy.compiler.passes.simplify.share_sizes import share_sizes
+from ortpy.compiler.passes.rewrite import WITH_BODIES, Rules, imported, rewrite
+from ortpy.compiler.passes.simplify import expand, fold
 from ortpy.runtime.settings import Tuning
+
+ARITHMETIC = "Add Sub Mul Div"
+COMPARISONS = "Equal Less LessOrEqual Greater GreaterOrEqual"
+MOVES = "Concat Expand Flatten Identity Pad Reshape Slice Split Squeeze Tile Transpose Unsqueeze"
+PRODUCTS = "ortpy.Linear ortpy.JoinedLinear ortpy.Conv"
+ATTENTION = "ortpy.Attention ortpy.Rotary"
+QUANTISED = (
+    "QuantizeLinear DequantizeLinear DynamicQuantizeLinear ortpy.IntegerProduct ortpy.CentredMatMul"
+)
 
 SIMPLIFY = Rules(
     expand.rules,
     fold.rules,
-    simplify_shapes.rules,
-    simplify_arithmetic.rules,
-    simplify_control.rules,
-    loops.rules,
+    Rules.deferred("simplify.one_hot_products.rules", "MatMul"),
+    Rules.deferred(
+        "simplify.shapes.rules", f"{ARITHMETIC} {MOVES} DepthToSpace SpaceToDepth Max Min Where"
+    ),
+    Rules.deferred(
+        "simplify.arithmetic.rules", f"{ARITHMETIC} {COMPARISONS} And Or Xor Cast Max Min Pow Where"
+    ),
+    Rules.deferred(
+        "simplify.control.rules", f"{WITH_BODIES} If ConcatFromSequence SequenceAt SequenceInsert"
+    ),
+    Rules.deferred("simplify.loops.rules", "Loop Scan"),
 )
+ACTIVATIONS = Rules.deferred("fuse.activations.rules", "Mul Div")
+NORMS = Rules.deferred("fuse.norms.rules", f"{ARITHMETIC} Reshape")
+NORM_LAYOUTS = Rules.deferred("fuse.norms.layout_rules", "Add Mul ortpy.GroupNorm")
+LINEAR = Rules.deferred("fuse.linear.rules", f"{ARITHMETIC} MatMul ortpy.Conv")
 
 
 def optimise(graph: Graph, tuning: Tuning) -> None:
     expand.check(graph)
     first = SIMPLIFY if tuning.simplify else expand.rules
-    rewrite(graph, Rules(first, phase.rules), refresh_facts=True)
-    widen_halves(graph)
-    if not tuning.simplify:
-        return
-    merge_duplicates(graph)
-    rewrite(graph, SIMPLIFY, refresh_facts=True)
-    share_sizes(graph)
-    rewrite(graph, SIMPLIFY)
-    if not tuning.fuse:
-        return
-    rewrite(graph, Rules(activations.rules, norms.rules))
-    recognise_attention(graph)
-    leave_out_rows(graph)
-    absorb_around_attention(graph)
-    rewrite(graph, Rules(SIMPLIFY, layout.layout_rules(), norms.layout_rules))
-    fuse_quantised(graph)
-    if tuning.winograd:
-        linear.allow_winograd(graph)
-    rewrite(graph, Rules(fold.quantiser_rules, linear.rules))
-    if tuning.precision != "float32":
-        from ortpy.compiler.passes.cpu.precision import lower_precision
+    if _has(graph, "Atan"):
+        first = Rules(first, imported("simplify.phase.rules"))
+    rewrite(graph, first, refresh_facts=True)
+    if _has_halves(graph):
+        imported("simplify.halves.widen_halves")(graph)
+    if tuning.simplify:
+        _merge_duplicates(graph)
+        rewrite(graph, SIMPLIFY, refresh_facts=True)
+        if _run_if(graph, "Shape", "simplify.share_sizes.share_sizes"):
+            rewrite(graph, SIMPLIFY)
+    if tuning.simplify and tuning.fuse:
+        _fuse(graph, tuning)
+        _specialise(graph, tuning)
 
-        lower_precision(graph, tuning)
-    rewrite(graph, concatenations.rules)
-    merge_duplicates(graph)
-    if tuning.winograd and not tuning.deterministic and inner_product.has_spare_adders():
-        inner_product.use_spare_adders(graph)
-    fuse_chains(graph)
-    loops.hoist_invariants(graph)
+
+def _fuse(graph: Graph, tuning: Tuning) -> None:
+    rewrite(graph, Rules(ACTIVATIONS, NORMS))
+    _run_if(graph, f"Softmax Neg {ATTENTION}", "attention.recognise.recognise_attention")
+    _run_if(graph, "Gather Slice ortpy.Conv", "rows.leave_out_rows")
+    _run_if(graph, ATTENTION, "attention.recognise.absorb_around_attention")
+    layout = imported("cpu.layout.layout_rules")() if _has(graph, "Transpose") else Rules()
+    rewrite(graph, Rules(SIMPLIFY, layout, NORM_LAYOUTS))
+    _run_if(graph, QUANTISED, "quantised.integer_kernels.fuse_quantised")
+    if tuning.winograd:
+        _run_if(graph, "ortpy.Conv", "fuse.linear.allow_winograd")
+    rewrite(graph, Rules(fold.quantiser_rules, LINEAR))
+
+
+def _specialise(graph: Graph, tuning: Tuning) -> None:
+    """Chooses among this CPU's kernels, and then fuses elementwise steps into them."""
+    if tuning.precision != "float32":
+        imported("cpu.precision.lower_precision")(graph, tuning)
+    if _has(graph, "Concat") and _has(graph, "ortpy.Conv ortpy.MaxPool"):
+        rewrite(graph, imported("cpu.concatenations.rules"))
+    _merge_duplicates(graph)
+    if tuning.winograd and not tuning.deterministic and _has(graph, PRODUCTS):
+        from ortpy.compiler.passes.cpu import inner_product
+
+        if inner_product.has_spare_adders():
+            inner_product.use_spare_adders(graph)
+    if _has_several_steps(graph):
+        imported("fuse.chains.fuse_chains")(graph)
+    _run_if(graph, "Loop Scan", "simplify.loops.hoist_invariants")
+
+
+def _run_if(graph: Graph, ops: str, name: str) -> bool:
+    """Runs the pass of that name if the graph has one of these operators."""
+    if applies := _has(graph, ops):
+        imported(name)(graph)
+    return applies
+
+
+def _has(graph: Graph, ops: str) -> bool:
+    return not set(ops.split()).isdisjoint([node.op for node in graph.walk()])
+
+
+def _has_halves(graph: Graph) -> bool:
+    return any(x and x.dtype in HALVES for node in graph.walk() for x in node.inputs)
+
+
+def _has_several_steps(graph: Graph) -> bool:
+    return len(graph.nodes) > 1 or any(node.graphs for node in graph.nodes)
+
+
+def _merge_duplicates(graph: Graph) -> None:
+    if _has_several_steps(graph):
+        imported("simplify.duplicates.merge_duplicates")(graph)

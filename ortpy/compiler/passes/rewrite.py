@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ortpy.compiler.graph.ir import Fact, Graph, Node, Value
-from ortpy.compiler.graph.pattern import Pattern, match
 from ortpy.compiler.opdef.builder import Builder, as_list
 from ortpy.compiler.opdef.infer import infer, learn, operator_of
 from ortpy.errors import InvalidGraph
 from ortpy.runtime.labels import blame
+
+if TYPE_CHECKING:
+    from ortpy.compiler.graph.pattern import Pattern
 
 Results = Value | Sequence[Value] | None
 # Returns what replaces the node's outputs, or None to leave the node alone.
@@ -18,13 +21,28 @@ Rule = Callable[[Builder, Node], Results]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 ANY = "*"
+WITH_BODIES = "{}"  # any node that has subgraphs
 MAX_ORIGINS = 64  # a node that absorbs a long chain would otherwise copy the whole list each time
+
+
+def imported(name: str) -> Any:
+    """`imported("fuse.norms.rules")` is that member of a module of the passes."""
+    module, _, member = name.rpartition(".")
+    return getattr(importlib.import_module(f"ortpy.compiler.passes.{module}"), member)
 
 
 class Rules:
     def __init__(self, *parts: Rules) -> None:
-        self.entries: list[tuple[set[str], Rule]] = [e for part in parts for e in part.entries]
+        # A name stands for the Rules of a module that is not yet imported.
+        self.entries: list[tuple[set[str], Rule | str]] = [e for p in parts for e in p.entries]
         self._by_op: dict[str, list[Rule]] = {}
+
+    @classmethod
+    def deferred(cls, name: str, ops: str) -> Rules:
+        """The Rules of that name, imported when a node of one of these operators is first met."""
+        rules = cls()
+        rules.entries.append((set(ops.split()), name))
+        return rules
 
     def on(self, *ops: str) -> Callable[[Rule], Rule]:
         """Registers `rule(g, node)` for nodes of these operators, or of ANY."""
@@ -39,6 +57,7 @@ class Rules:
         self, pattern: Pattern, *, exclusive: bool = True
     ) -> Callable[[Function], Function]:
         """Registers `rule(g, **variables and named nodes)` for wherever the pattern matches."""
+        from ortpy.compiler.graph.pattern import match
 
         def register(function: Function) -> Function:
             def rule(g: Builder, node: Node) -> Results:
@@ -53,10 +72,24 @@ class Rules:
 
         return register
 
-    def for_op(self, op: str) -> list[Rule]:
-        if op not in self._by_op:
-            self._by_op[op] = [rule for ops, rule in self.entries if op in ops or ANY in ops]
-        return self._by_op[op]
+    def for_node(self, node: Node) -> list[Rule]:
+        if (found := self._by_op.get(node.op)) is None:
+            kinds = {node.op, ANY, WITH_BODIES} if node.graphs else {node.op, ANY}
+            found = []
+            for ops, rule in self.entries:
+                if not ops.isdisjoint(kinds):
+                    found += (
+                        _deferred(rule, ops).for_node(node) if isinstance(rule, str) else [rule]
+                    )
+            self._by_op[node.op] = found
+        return found
+
+
+def _deferred(name: str, ops: set[str]) -> Rules:
+    rules: Rules = imported(name)
+    missed = {op for own, _ in rules.entries for op in own} - ops
+    assert not missed, f"{name} also has rules for {sorted(missed)}: name them in pipeline.py"
+    return rules
 
 
 def rewrite(
@@ -69,13 +102,13 @@ def rewrite(
     pending, kept = graph.nodes[::-1], []
     while pending:
         node = pending.pop()
-        if node.removed or _remove_if_unused(node):
+        if node.removed or (not node.outputs[0].uses and _remove_if_unused(node)):
             continue
         if node.graphs:
             _rewrite_bodies(node, rules, refresh_facts)
         if refresh_facts or node.graphs:
             infer(node)
-        if (written := _apply(rules.for_op(node.op), node, is_body)) is None:
+        if (written := _apply(rules.for_node(node), node, is_body)) is None:
             kept.append(node)
         else:
             pending += reversed(written)

@@ -14,7 +14,7 @@ from ortpy._kernels.dtypes import FLOAT32
 from ortpy.compiler.graph.ir import Graph, Node, Value
 from ortpy.compiler.graph.pattern import scalar_operand
 from ortpy.compiler.opdef.builder import Builder
-from ortpy.compiler.ops.attention.standard import ATTENTION, CACHE_TYPES, ROTARY, Mask
+from ortpy.compiler.ops.attention.standard import ATTENTION, CACHE_TYPES, Mask
 from ortpy.compiler.passes.attention import rotary
 from ortpy.compiler.passes.attention.absorb_views import MAX_SCALE, absorb_views, scaled
 from ortpy.compiler.passes.attention.folded_heads import fold_masks
@@ -37,19 +37,17 @@ class Scores(NamedTuple):
 
 
 def recognise_attention(graph: Graph) -> None:
-    if any(node.op in ("Softmax", "Neg", ATTENTION, ROTARY) for node in graph.walk()):
-        rewrite(graph, rules)
+    rewrite(graph, rules)
 
 
 def absorb_around_attention(graph: Graph) -> None:
-    if any(node.op in (ATTENTION, ROTARY) for node in graph.walk()):
-        merge_projections(graph)
-        if any(node.op == "Cast" and node.inputs[0].dtype in CACHE_TYPES for node in graph.walk()):
-            from ortpy.compiler.passes.attention.narrow_caches import absorb_views_and_casts
+    merge_projections(graph)
+    if any(node.op == "Cast" and node.inputs[0].dtype in CACHE_TYPES for node in graph.walk()):
+        from ortpy.compiler.passes.attention.narrow_caches import absorb_views_and_casts
 
-            absorb_views_and_casts(graph)
-        else:
-            absorb_views(graph)
+        absorb_views_and_casts(graph)
+    else:
+        absorb_views(graph)
 
 
 def _finite_number(node: Node, value: Value) -> float | None:

@@ -8,7 +8,7 @@ from ortpy._kernels.dtypes import INT64
 from ortpy.compiler.graph.ir import Node
 from ortpy.compiler.opdef.bodies import captured_inputs, inline, own_inputs
 from ortpy.compiler.opdef.builder import Builder
-from ortpy.compiler.passes.rewrite import ANY, Results, Rules
+from ortpy.compiler.passes.rewrite import WITH_BODIES, Results, Rules
 
 MAX_SPLIT_PARTS = 128  # each reader writes the whole Split, until duplicates are merged
 
@@ -23,7 +23,7 @@ def inline_known_branch(g: Builder, node: Node) -> Results:
     return inline(g, taken, captured_inputs(node))
 
 
-@rules.on(ANY)
+@rules.on(WITH_BODIES)
 def drop_idle_captures(g: Builder, node: Node) -> Results:
     """A body has its own, perhaps packed, constants: passing them too would keep a second copy."""
     if not node.captured:

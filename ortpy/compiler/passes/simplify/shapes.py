@@ -22,13 +22,12 @@ from ortpy.compiler.opdef.sizes import (
 from ortpy.compiler.ops.nn.window import channels_first
 from ortpy.compiler.ops.tensor.movement import permutation
 from ortpy.compiler.passes.rewrite import Results, Rules
-from ortpy.compiler.passes.simplify import one_hot_products
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 MAX_FLATTENED_PARTS = 32  # without a limit, flattening deeply nested Concats takes quadratic time
 
-rules = Rules(one_hot_products.rules)
+rules = Rules()
 
 
 # Steps that change nothing
