@@ -19,6 +19,7 @@ INLINE float stored_entry(const char *row, int64_t index, int format) {
 }
 
 INLINE vf load_stored(const char *p, const int format) {
+    if (format == STORED_FLOAT32) return vf_load((const float *)p);
     if (format == STORED_FLOAT16) return vf_load_float16((const uint16_t *)p);
     if (format == STORED_BFLOAT16) return vf_load_bfloat16((const uint16_t *)p);
 #if LANES == 16

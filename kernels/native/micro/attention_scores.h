@@ -170,3 +170,13 @@ INLINE int is_zeroed(const AttentionBlock *block, float total) {
     if (total > 0) return 0;
     return total == 0 ? block->zeroed_rows != ZERO_NO_ROWS : block->zeroed_rows == ZERO_NAN_ROWS;
 }
+
+static inline void finish_rows(const AttentionBlock *block, const Softmax *softmax) {
+    for (int row = 0; row < block->rows; row++) {
+        if (block->softmax)
+            block->softmax[row] = (RowSoftmax){softmax->peaks[row], softmax->totals[row]};
+        if (is_zeroed(block, softmax->totals[row]))
+            for (int64_t d = 0; d < block->value_depth; d++)
+                block->outputs[row][d * block->output_step] = 0;
+    }
+}

@@ -138,6 +138,7 @@ void test_target(Isa isa, int extensions) {
     EACH (d, LONGEST)
         test_block(ops, 1, pick(1, ops->tile_rows), d + 1),
             test_block(ops, 0, pick(1, ops->few_rows), d + 1);
+    EACH (repeat, 60) test_block(ops, 0, pick(1, ops->few_rows), 16 * pick(1, 5));
     EACH (i, 35)
         EACH (doubled, 2)
             EACH (interleaved, 2) test_rotate(ops, i + 1, doubled, interleaved);
