@@ -21,7 +21,9 @@ GROUPS = {
     "conv": "Stacks of convolutions",
     "gather-elements": "GatherElements",
     "cold-start": "Cold start",
+    "cached-start": "Start from the cache",
     "memory": "Peak memory",
+    "workers": "Memory of four workers, with the cache",
 }
 CHARTED = ("float32", "quantised")
 COLOURS = ("#2563a8", "#e69f3c")

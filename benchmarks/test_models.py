@@ -43,9 +43,11 @@ def test_quantised(race: Racer, folder: Path, name: str) -> None:
     race(case_of(f"quantised/{name}", folder, workload))
 
 
-@pytest.mark.parametrize("name", ["sklearn-forest"])
-def test_classical(race: Racer, folder: Path, name: str) -> None:
-    race(case_of(f"classical/{name}", folder))
+@pytest.mark.parametrize("rows", [1, 10_000])
+@pytest.mark.parametrize("name", ["sklearn-forest", "sklearn-columns", "categorical-trees"])
+def test_classical(race: Racer, folder: Path, name: str, rows: int) -> None:
+    feed = {key: np.resize(x, (rows, *x.shape[1:])) for key, x in read_feed(folder).items()}
+    race(case_of(f"classical/{name}-x{rows}", folder, Calls(feed)))
 
 
 @pytest.mark.skipif(not gemm.HAS_BFLOAT16, reason="this CPU has no bfloat16 instructions")

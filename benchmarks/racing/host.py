@@ -94,6 +94,10 @@ class Host:
     def peak_gflops(self, seconds: float) -> float:
         return importlib.import_module("ortpy._kernels.gemm.float_gemm").peak_gflops(seconds)
 
+    def proportional_bytes(self) -> int:
+        """A page that several processes map counts in equal shares. It needs Linux."""
+        return 1024 * int(Path("/proc/self/smaps_rollup").read_text().split("Pss:")[1].split()[0])
+
     def peak_bytes(self) -> int:
         if sys.platform == "linux":  # where ru_maxrss would include the parent's peak
             return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])

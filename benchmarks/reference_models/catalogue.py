@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reference_models import inputs, recipes
+from reference_models import inputs, recipes, tabular
 from reference_models.inputs import Feed, picture
 from reference_models.llama import from_llama_checkpoint
 from reference_models.recipes import Recipe, from_hub, from_torch, from_wheel, from_zoo
@@ -120,6 +120,10 @@ CATALOGUE = {
     **QUANTISED_MODELS,
     "smollm2-gqa": Source(from_llama_checkpoint(SMOLLM2), inputs.smollm2_prompt, HUB),
     "sklearn-forest": Source(recipes.digit_forest, inputs.digits, ("sklearn", "skl2onnx")),
+    "sklearn-columns": Source(
+        tabular.column_pipeline, tabular.table, ("sklearn", "skl2onnx", "pandas")
+    ),
+    "categorical-trees": Source(tabular.categorical_trees, tabular.coded_rows),
 }
 
 
@@ -161,4 +165,4 @@ def obtain(name: str) -> Path:
 
 def read_feed(folder: Path) -> Feed:
     with np.load(folder / "inputs.npz") as stored:
-        return dict(stored)
+        return {k: x.astype(object) if x.dtype.kind == "U" else x for k, x in stored.items()}

@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 
 import ortpy
+from fuzz.entries import load_past_a_damaged_entry
 from fuzz.mutations import DATA_FILE, Mutant
 from fuzz.seeds import read_seeds
 from ortpy.compiler.opdef.registry import import_all_operators
@@ -36,7 +37,7 @@ def attempt(mutant, folder):
     options.memory_limit, options.log_severity_level = MEMORY_LIMIT, 4
     options.intra_op_num_threads = mutant.pick([1] * 15 + [3])
     options.graph_optimization_level = ortpy.GraphOptimizationLevel(mutant.pick([0, 99, 99, 99]))
-    options.precision = mutant.pick(["float32"] * 9 + ["bfloat16"])
+    options.precision = mutant.pick(["float32"] * 12 + ["bfloat16", "int16", "int8"])
     source = mutant.data
     if mutant.external_data is not None:
         (folder / DATA_FILE).write_bytes(mutant.external_data)
@@ -45,6 +46,8 @@ def attempt(mutant, folder):
         session = ortpy.InferenceSession(source, options)
     except ortpy.Fail:
         return "refused at load"
+    if mutant.rng.random() < 0.1:
+        session = load_past_a_damaged_entry(mutant, source, options, folder / "cache")
     signal.signal(signal.SIGVTALRM, lambda *_: setattr(stop, "terminate", True))
     signal.setitimer(signal.ITIMER_VIRTUAL, PATIENCE_S)
     try:
