@@ -6,8 +6,14 @@
 enum { TILE_VECTORS = REGISTERS / 8, TILE_HEIGHT = 6 };
 
 #ifdef WORDS_OF_INT16
-#define MULTIPLY_ADD(a, b, sum) (vf) vi_dot_pairs((vi)(sum), (vi)(a), (vi)(b))
+typedef vi Lanes;
+#define spread vi_spread
+#define load_lanes vi_load
+#define MULTIPLY_ADD(a, b, sum) vi_dot_pairs(sum, a, b)
 #else
+typedef vf Lanes;
+#define spread(p) vf_set(*(p))
+#define load_lanes vf_load
 #define MULTIPLY_ADD vf_fma
 #endif
 
@@ -30,12 +36,12 @@ INLINE int64_t take_lines(Fetcher *fetcher, int64_t limit, const float **first, 
     return count;
 }
 
-INLINE void add_products(const int height, const int vectors, vf sums[][TILE_VECTORS],
+INLINE void add_products(const int height, const int vectors, Lanes sums[][TILE_VECTORS],
                          const float *a, int64_t stride, const float *b) {
-    vf row[TILE_VECTORS];
-    UNROLLED_FOR (int v = 0; v < vectors; v++) row[v] = vf_load(b + v * LANES);
+    Lanes row[TILE_VECTORS];
+    UNROLLED_FOR (int v = 0; v < vectors; v++) row[v] = load_lanes(b + v * LANES);
     UNROLLED_FOR (int i = 0; i < height; i++) {
-        vf factor = vf_set(a[i * stride]);
+        Lanes factor = spread(a + i * stride);
         UNROLLED_FOR (int v = 0; v < vectors; v++)
             sums[i][v] = MULTIPLY_ADD(factor, row[v], sums[i][v]);
     }
@@ -48,32 +54,30 @@ INLINE void tile(const int height, const int vectors, float *c, const float *a, 
     const int width = vectors * LANES;
     const float *line = NULL, *end = b + depth * width;
     int64_t gap = 0, lines = take_lines(fetcher, depth / 2, &line, &gap);
-    vf sums[TILE_HEIGHT][TILE_VECTORS];
+    Lanes sums[TILE_HEIGHT][TILE_VECTORS];
     UNROLLED_FOR (int i = 0; i < height; i++)
-        UNROLLED_FOR (int v = 0; v < vectors; v++) sums[i][v] = vf_zero();
+        UNROLLED_FOR (int v = 0; v < vectors; v++) sums[i][v] = (Lanes){0};
     for (; lines > 0; lines--, line += gap) {
         __builtin_prefetch(line, 0, 2);
         UNROLLED_FOR (int k = 0; k < 2; k++, a += step, b += width)
             add_products(height, vectors, sums, a, stride, b);
     }
     for (; b < end; a += step, b += width) add_products(height, vectors, sums, a, stride, b);
+#define EACH_RESULT                           \
+    UNROLLED_FOR (int i = 0; i < height; i++) \
+        UNROLLED_FOR (int v = 0; v < vectors; v++)
+    vf results[TILE_HEIGHT][TILE_VECTORS];
 #ifdef WORDS_OF_INT16
-    UNROLLED_FOR (int i = 0; i < height; i++)
-        UNROLLED_FOR (int v = 0; v < vectors; v++)
-            sums[i][v] = vf_from_int((vi)sums[i][v]) * vf_load(rescaling.lane_scales + v * LANES);
-    if (rescaling.row_scales)
-        UNROLLED_FOR (int i = 0; i < height; i++)
-            UNROLLED_FOR (int v = 0; v < vectors; v++) sums[i][v] *= rescaling.row_scales[i];
+    EACH_RESULT results[i][v] =
+        vf_from_int(vi_settled(sums[i][v])) * vf_load(rescaling.lane_scales + v * LANES);
+    if (rescaling.row_scales) EACH_RESULT results[i][v] *= rescaling.row_scales[i];
+#else
+    EACH_RESULT results[i][v] = sums[i][v];
 #endif
-    if (rescaling.carry) {
-        UNROLLED_FOR (int i = 0; i < height; i++)
-            UNROLLED_FOR (int v = 0; v < vectors; v++)
-                sums[i][v] = vf_fma(vf_load(c + (i * vectors + v) * LANES),
-                                    vf_load(rescaling.carry + v * LANES), sums[i][v]);
-    }
-    UNROLLED_FOR (int i = 0; i < height; i++)
-        UNROLLED_FOR (int v = 0; v < vectors; v++)
-            vf_store(c + (i * vectors + v) * LANES, sums[i][v]);
+    if (rescaling.carry)
+        EACH_RESULT results[i][v] = vf_fma(vf_load(c + (i * vectors + v) * LANES),
+                                           vf_load(rescaling.carry + v * LANES), results[i][v]);
+    EACH_RESULT vf_store(c + (i * vectors + v) * LANES, results[i][v]);
 }
 
 INLINE void tiles(const int vectors, int64_t height, float *c, const float *a, int64_t stride,

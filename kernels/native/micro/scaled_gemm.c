@@ -78,7 +78,8 @@ INLINE void tile(const ScaledPanel *p, int64_t row, Totals *totals, const char *
                 step(sums, a + s, a_stride, b, rows, vectors, bits);
             }
         if (bits == 16 && a < end) step(sums, a, a_stride, b, rows, vectors, bits);
-        EACH_SUM totals[r][v] = vf_fma(vf_from_int(sums[r][v]), vf_set(scales[r]), carried[r][v]);
+        EACH_SUM totals[r][v] =
+            vf_fma(vf_from_int(vi_settled(sums[r][v])), vf_set(scales[r]), carried[r][v]);
         carried = totals;
     }
 }

@@ -108,12 +108,11 @@ INLINE void rotate_across(vf *x, int count) {
 }
 
 INLINE vf rotate_lanes(vf x) {
-    UNROLLED_FOR (int gap = 1; gap < LANES; gap *= 2) {
-        vi partners;
-        vf signs;
-        UNROLLED_FOR (int i = 0; i < LANES; i++) partners[i] = i ^ gap, signs[i] = i & gap ? -1 : 1;
-        x = vf_fma(x, signs, vf_permute(x, partners));
-    }
+    static const int32_t NUMBERS[WIDEST_LANES] = {0, 1, 2,  3,  4,  5,  6,  7,
+                                                  8, 9, 10, 11, 12, 13, 14, 15};
+    const vi lanes = vi_load(NUMBERS);
+    UNROLLED_FOR (int gap = 1; gap < LANES; gap *= 2)
+        x = vf_fma(x, vf_from_int(1 - (lanes & gap) * 2 / gap), vf_permute(x, lanes ^ gap));
     return x;
 }
 
