@@ -32,7 +32,7 @@ cdef class ScaledWeights(FloatWeights):
     cdef ScaledMatrix scaled
 
     cdef int reserve(self, int64_t count, int64_t depth, int64_t columns, int bits) except -1
-    # Packs matrix `index` from a source as `pack` takes it. False if a weight is out of range.
+    # Packs matrix `index` from a source as `pack` takes it. False if the bits do not suit it.
     cdef bint fill(self, int64_t index, const float *source, int64_t k_stride, int64_t n_stride,
                    int64_t taps) except -1
 

@@ -86,6 +86,9 @@ cdef enum:
     AMPLE_TASK_PRODUCTS = 10_000_000
 
 cdef float SMALLEST_FACTOR = 2.0 ** -40
+# Ratios between the sizes of rows of weights. Training leaves the first, and its larger rows meet
+# larger activations too, so that evening them out would only harm.
+cdef float NATURAL_SPREAD = 8, OUTLYING_SPREAD = 16
 
 # Shares of the L2 cache, in words.
 cdef int64_t L2_WORDS = l2_cache_bytes() // 4
@@ -118,14 +121,19 @@ cdef ScaledMatrix scaled_part(const ScaledMatrix *matrix, int64_t group, int64_t
 # Packing
 
 cdef class ScaledWeights(FloatWeights):
-    """Packs [depth, columns] or [count, depth, columns], as FloatWeights does, in 16 or 8 bits."""
+    """Packs [depth, columns] or [count, depth, columns], as FloatWeights does, in 16 or 8 bits.
+
+    Weights with outlying rows take 16 bits in place of 8. Those that are not finite, or huge, stay
+    floats.
+    """
 
     def __init__(self, array, int bits, int64_t taps=1):
         matrices = np.require(np.array(array, copy=False, ndmin=3), "f4", "A")
         if matrices.ndim != 3 or taps < 1 or matrices.shape[1] % taps or bits not in (8, 16):
             raise ValueError(f"cannot pack weights of shape {array.shape} in {bits} bits")
         k_stride, n_stride = matrices.strides[1] // 4, matrices.strides[2] // 4
-        if matrices.size:
+        widths = [bits, 16] if bits == 8 and 16 in GAINFUL_BITS else [bits]
+        for bits in widths if matrices.size else ():
             self.reserve(len(matrices), matrices.shape[1], matrices.shape[2], bits)
             for index, matrix in enumerate(matrices):
                 if not self.fill(index, floats_of(matrix), k_stride, n_stride, taps):
@@ -180,7 +188,8 @@ cdef int describe(ScaledWeights weights, int64_t count, int64_t depth, int64_t c
     weights.matrix.columns, weights.matrix.data, weights.matrix.driver = columns, m, drive
     weights.matrix.driver_scratch = worker_bytes
     m.depth, m.columns, m.bits, m.width = depth, columns, bits, weights.matrix.width
-    m.block = round_up(ceil_div(depth, ceil_div(depth, LONGEST_BLOCK)), ROTATED)
+    cdef int64_t longest = LONGEST_BLOCK * 8 // bits  # 64 words: scaling then costs 3%
+    m.block = round_up(ceil_div(depth, ceil_div(depth, longest)), ROTATED)
     m.panel_rows = 1 + scaled_panel_rows(depth, m.block, bits)
     m.group_step = factor_count(depth) + round_up(m.panel_rows * stored_width(m), WIDEST_LANES)
     m.slab = slab_of(m)
@@ -219,7 +228,8 @@ cdef bint pack_scaled(const ScaledMatrix *matrix, const float *source, int64_t k
         panel = read_panel(matrix, index, source, k_stride, n_stride, taps, values)
         if not ops.add_energies(&panel, divisors):
             return False
-    choose_factors(matrix, divisors)
+    if choose_factors(matrix, divisors) and matrix.bits == 8:
+        return False
     for index in range(panel_count(matrix)):
         panel = read_panel(matrix, index, source, k_stride, n_stride, taps, values)
         words = scaled_part(matrix, 0, index, index + 1).panels
@@ -227,20 +237,26 @@ cdef bint pack_scaled(const ScaledMatrix *matrix, const float *source, int64_t k
     return True
 
 
-cdef void choose_factors(const ScaledMatrix *matrix, float *energies) noexcept nogil:
-    """Turns the rows' energies into their divisors. No factor exceeds 1, so nothing overflows."""
-    cdef float most = SMALLEST_FACTOR
+cdef bint choose_factors(const ScaledMatrix *matrix, float *energies) noexcept nogil:
+    """Turns the rows' energies into their divisors. True if a few rows dwarf most of the others.
+
+    No factor exceeds 1, so nothing overflows.
+    """
+    cdef float most = SMALLEST_FACTOR, size
     cdef uint32_t state = 1
-    cdef int64_t k
+    cdef int64_t k, dwarfed = 0
     for k in range(matrix.depth):
         most = max(most, energies[k])
     for k in range(matrix.depth):
-        matrix.factors[k] = energies[k] = max(sqrtf(energies[k] / most), SMALLEST_FACTOR)
+        size = sqrtf(energies[k] / most)
+        dwarfed += size * OUTLYING_SPREAD < 1
+        matrix.factors[k] = energies[k] = min(max(size * NATURAL_SPREAD, SMALLEST_FACTOR), 1.0)
         if matrix.bits == 8:
             # Scrambled signs keep the rotation from gathering the mean of a row into one value.
             state = state * 1664525U + 1013904223U
             energies[k] *= -1 if state >> 31 else 1
             matrix.factors[k] = energies[k] / ROTATED  # two transforms multiply by that
+    return 2 * dwarfed > matrix.depth
 
 
 cdef void unpack(const ScaledMatrix *matrix, float *values) noexcept nogil:

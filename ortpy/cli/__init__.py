@@ -22,6 +22,7 @@ COMMANDS = {
     "perf": "measure latency and throughput, with onnxruntime_perf_test's flags",
     "test": "check models against stored outputs, in the model zoo's layout",
     "profile": "show where a model's time goes",
+    "tune": "try each precision on your inputs, and show its speed and its error",
     "debug": "trace a failure, a NaN or an infinity back to where it arose",
     "cache": "list, fill or clear the cache of compiled models",
     "exec": "run a Python program with ortpy in onnxruntime's place",

@@ -5,8 +5,9 @@
 // floats.
 //
 // Before it is rounded, step k of the depth is multiplied by a factor in the activations and
-// divided by it in the weights. The factor is the size of the weights' row k, so that activations
-// compete for a block's range by what they add to the result, whatever units they come in.
+// divided by it in the weights. The factor is below 1 where the weights' row k is unusually small,
+// so that activations compete for a block's range by what they add to the result, whatever units
+// they come in.
 //
 //   int16  Blocks are scaled by their L2 norms. By Cauchy-Schwarz no sum can pass 31 bits.
 //   int8   Each ROTATED values of both operands go through a Hadamard transform, which keeps their

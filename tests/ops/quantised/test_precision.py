@@ -107,7 +107,31 @@ def test_a_row_does_not_depend_on_its_batch(precision):
 def test_channels_may_come_in_any_units(precision):
     units = f32(10.0 ** np.linspace(-5, 5, 256))
     feeds, consts = {"x": rand(20, 256) * units}, {"w": rand(256, 64) / units[:, None]}
-    assert error(*both(precision, "y = MatMul(x, w)", feeds, consts)) < ERRORS[precision]
+    assert error(*both(precision, "y = MatMul(x, w)", feeds, consts)) < ERRORS["int16"]
+
+
+def chain_of(count, body, shape):
+    lines = [body.format(y=f"x{i + 1}", x=f"x{i}", w=f"w{i}") for i in range(count)]
+    consts = {f"w{i}": rand(*shape, seed=i) / f32(np.prod(shape[1:]) ** 0.5) for i in range(count)}
+    return "  ".join(lines), consts
+
+
+def test_the_first_layers_of_a_deep_network_stay_wider():
+    feeds, (body, consts) = {"x0": rand(9, 128)}, chain_of(20, "{y} = MatMul({x}, {w})", (128, 128))
+    model = build(body, feeds, ("x2", "x3", "x20"), consts)
+    got, want = session_in("int8", model).run(None, feeds), load(model).run(None, feeds)
+    assert error(got[0], want[0]) < 2 * ERRORS["int16"] < 1e-3 < error(got[1], want[1])
+
+
+@pytest.mark.parametrize("upsamplings", [1, 2])
+def test_what_a_vocoder_decodes_stays_float32(upsamplings):
+    layer = "{y} = ConvTranspose<strides=[2]>({x}, {w})"
+    feeds, (body, consts) = {"x": rand(1, 32, 20)}, chain_of(upsamplings, layer, (32, 32, 4))
+    outputs, consts["w"] = ("x0", f"x{upsamplings}"), rand(32, 32, 1)
+    model = build(f"x0 = Conv(x, w)  {body}", feeds, outputs, consts)
+    got, want = session_in("int16", model).run(None, feeds), load(model).run(None, feeds)
+    assert (error(got[0], want[0]) < 1e-6) == (upsamplings > 1)
+    assert error(got[1], want[1]) > 1e-5
 
 
 @INTEGERS

@@ -8,6 +8,8 @@ weights would round badly.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from itertools import accumulate
 
 from ortpy._kernels.dtypes import FLOAT32, FLOATS
 from ortpy.compiler.graph.ir import Graph, Node, Value
@@ -24,21 +26,55 @@ LEAST_SIZES = {"int16": (24, 24), "int8": (128, 48)}
 LEAST_BFLOAT16_CHANNELS = 16
 BFLOAT16_GAIN = 1.8  # over a direct float32 convolution, after the cost of rounding the input
 WORTHWHILE_GAIN = 1.15  # of int16 over float32, by Winograd's cost model
+# Early layers lie within this share of the weights, and no later than this many products.
+EARLY_SHARE, EARLY_PRODUCTS = 1 / 6, 2
 
 ONLY_READ_SHAPES = frozenset({"Shape", "Size", "RandomNormalLike", "RandomUniformLike"})
 RANKINGS = frozenset({"TopK", "NonMaxSuppression"})  # a rounding reorders only near ties
 
 
 def lower_precision(graph: Graph, tuning: Tuning) -> None:
-    exact: set[Value] = set()
-    _mark_sources_of_integers(graph, exact)
+    exact = _vocoder_latents(graph)
+    _mark_sources(graph, exact)
+    layers = []
     for node in graph.walk():
         if node.op == ATTENTION and node.output not in exact:
             node.attrs["precision"] = tuning.wider_precision
         elif node.op in (LINEAR, CONV, CONV_TRANSPOSE) and node.output not in exact:
             node.attrs["precision"] = _choose(node, tuning)
+            layers += [node] * (node.attrs["precision"] != "float32")
+    for layer in _early(layers):
+        layer.attrs["precision"] = _wider(layer, tuning)
     if tuning.precision == "bfloat16":
         rewrite(graph, rules)
+
+
+def _early(layers: list[Node]) -> Iterator[Node]:
+    """The layers whose errors the rest of a deep network magnifies most."""
+    sizes = [layer.inputs[1].constant.size for layer in layers]
+    products, limit = 0, EARLY_SHARE * sum(sizes)
+    for layer, so_far in zip(layers, accumulate(sizes), strict=True):
+        products += layer.op == LINEAR
+        if so_far > limit or products > EARLY_PRODUCTS:
+            return
+        yield layer
+
+
+def _vocoder_latents(graph: Graph) -> set[Value]:
+    """What enters a series of upsamplings along one axis.
+
+    Such a decoder draws a waveform from it, whose phase moves far with the slightest change.
+    """
+    latents: set[Value] = set()
+    upsampled_from: dict[Value, Value] = {}
+    for node in graph.walk():
+        source = next(filter(None, map(upsampled_from.get, filter(None, node.inputs))), None)
+        if node.op == CONV_TRANSPOSE and node.attrs["rank"] == 1:
+            latents.update([source] if source else [])
+            source = source or node.inputs[0]
+        if source is not None:
+            upsampled_from.update(dict.fromkeys(node.outputs, source))
+    return latents
 
 
 def _choose(layer: Node, tuning: Tuning) -> str:
@@ -51,14 +87,18 @@ def _choose(layer: Node, tuning: Tuning) -> str:
         return "float32"  # lowering will report it
     if layer.op == CONV and is_small_grouped(layer):
         return "float32"
-    may_widen = tuning.wider_precision == "int16" and _suits_integers(layer, "int16")
+    wider = _wider(layer, tuning)
     if tuning.precision == "int8" and _suits_integers(layer, "int8"):
         return "int8"
     # Neighbouring pixels are alike, so a filter's terms mostly cancel and magnify bfloat16's
     # rounding. int16 is as fast, and precise enough for Winograd.
-    if tuning.precision == "bfloat16" and (layer.op == LINEAR or not may_widen):
-        return "bfloat16" if _suits_bfloat16(layer) else "int16" if may_widen else "float32"
-    return "int16" if may_widen else "float32"
+    if tuning.precision == "bfloat16" and (layer.op == LINEAR or wider == "float32"):
+        return "bfloat16" if _suits_bfloat16(layer) else wider
+    return wider
+
+
+def _wider(layer: Node, tuning: Tuning) -> str:
+    return tuning.wider_precision if _suits_integers(layer, "int16") else "float32"
 
 
 def _depth_and_columns(layer: Node) -> tuple[int, ...]:
@@ -106,8 +146,8 @@ def round_input(g: Builder, node: Node) -> Results:
     return g.copy(node, g.op("ortpy.ToBfloat16", x), *node.inputs[1:])
 
 
-def _mark_sources_of_integers(graph: Graph, exact: set[Value]) -> None:
-    """Adds the floats that decide a shape, an index or a branch, which a rounding could change.
+def _mark_sources(graph: Graph, exact: set[Value]) -> None:
+    """Adds the floats behind those in `exact`, and those that decide a shape, index or branch.
 
     Integers that only leave the graph, such as a predicted class, decide nothing.
     """
@@ -118,7 +158,7 @@ def _mark_sources_of_integers(graph: Graph, exact: set[Value]) -> None:
         )
         for body in node.graphs:
             exact.update(value for value in body.outputs if decides or value.dtype not in FLOATS)
-            _mark_sources_of_integers(body, exact)
+            _mark_sources(body, exact)
             decides = decides or not exact.isdisjoint(body.inputs)
         if decides and node.op not in ONLY_READ_SHAPES | RANKINGS:
             exact.update(value for value in node.inputs if value and value.dtype in FLOATS)
