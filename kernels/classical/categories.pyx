@@ -1,7 +1,8 @@
 """Looks strings and numbers up among a model's categories."""
 
-from cpython.dict cimport PyDict_GetItemWithError
+cimport cython
 from cpython.object cimport PyObject
+from cpython.unicode cimport PyUnicode_Compare
 from libc.math cimport fabs
 from libc.stdint cimport int32_t, int64_t, uint64_t
 from libc.string cimport memcpy, memset
@@ -32,33 +33,47 @@ cdef inline uint64_t key_of_float(double value) noexcept nogil:
 
 
 cdef class Categories(Kernel):
-    """Gives each element's position among the keys, as int32, or their count if it is none of them.
+    """Gives each element's position among the keys, as int32. One that is none of them gives their
+    count if it `allows_unknown`, and an error otherwise.
 
     `keys` are strings, int64 or float64. Of equal ones the last counts. A fraction is none of the
     integer keys, unless it `truncates`.
     """
-    cdef dict strings  # or None
-    cdef Storage table  # open addressing, at most a quarter full
+    cdef Storage table  # open addressing, at most an eighth full; a string's key is its hash
+    cdef list strings  # or None
     cdef int shift
     cdef int32_t count
-    cdef bint of_floats, truncates
+    cdef bint of_floats, truncates, allows_unknown
 
-    def __init__(self, keys, bint truncates=False):
+    def __init__(self, keys, bint truncates, bint allows_unknown):
         cdef int32_t position
+        cdef uint64_t key
         if len(keys) >= 1 << 28:
             raise errors.InvalidGraph(f"{len(keys)} categories are too many")
-        self.count, self.truncates, self.of_floats = len(keys), truncates, keys.dtype.kind == "f"
-        if keys.dtype.hasobject:
-            self.strings = dict(zip(keys.tolist(), range(self.count)))
-            return
-        bits = (4 * len(keys) + 1).bit_length()
+        self.count, self.truncates, self.allows_unknown = len(keys), truncates, allows_unknown
+        self.of_floats, items = keys.dtype.kind == "f", keys.tolist()
+        self.strings = items if keys.dtype.hasobject else None
+        bits = (8 * len(keys) + 1).bit_length()
         self.table, self.shift = Storage(sizeof(Entry) << <int>bits), 64 - bits
         memset(self.table.data, -1, self.table.size)
-        cdef uint64_t key
-        for position, number in enumerate(keys.tolist()):
-            key = key_of_float(number) if self.of_floats else <uint64_t><int64_t>number
+        for position, item in enumerate(items):
+            if self.strings is not None:
+                key = self.key_of_string(item)
+            else:
+                key = key_of_float(item) if self.of_floats else <uint64_t><int64_t>item
             self.entry_for(key)[0] = Entry(key=key, position=position)
 
+    @cython.final
+    cdef inline uint64_t key_of_string(self, text) except? 0:
+        """Its hash, or if another string has taken that, the next free number."""
+        cdef uint64_t key = <uint64_t>hash(text)
+        cdef int32_t position = self.entry_for(key).position
+        while position >= 0 and PyUnicode_Compare(self.strings[position], text):
+            key += 1
+            position = self.entry_for(key).position
+        return key
+
+    @cython.final
     cdef inline Entry *entry_for(self, uint64_t key) noexcept nogil:
         cdef Entry *entries = <Entry *>self.table.data
         cdef uint64_t at = (key ^ key >> 32) * GOLDEN_RATIO >> self.shift
@@ -75,29 +90,39 @@ cdef class Categories(Kernel):
 
     cdef int find(self, const Tensor *x, int32_t *positions) except -1 nogil:
         cdef int64_t i
-        cdef int32_t position
-        cdef double value
         if self.strings is not None:
-            return self.find_strings(x, positions)
+            self.find_strings(x, positions)
+        else:
+            self.find_numbers(x, positions)
         for i in range(x.size):
-            if x.dtype == INT64 and not self.of_floats:
-                position = self.entry_for((<uint64_t *>x.data)[i]).position
-            elif self.of_floats:
-                position = self.entry_for(key_of_float(load_real(x.data, x.dtype, i))).position
-            else:
-                value, position = load_real(x.data, x.dtype, i), -1
-                if fabs(value) < 2.0**63 and (self.truncates or <int64_t>value == value):
-                    position = self.entry_for(<int64_t>value).position
-            positions[i] = self.count if position < 0 else position
+            if positions[i] < 0 and not self.allows_unknown:
+                self.refuse(x, i)
+            positions[i] = self.count if positions[i] < 0 else positions[i]
         return 0
 
+    cdef int refuse(self, const Tensor *x, int64_t at) except -1 with gil:
+        raise errors.InvalidArgument(f"{to_python(x).item(at)!r} is not a known category")
+
+    cdef void find_numbers(self, const Tensor *x, int32_t *positions) noexcept nogil:
+        cdef int64_t i
+        cdef double value
+        for i in range(x.size):
+            if x.dtype == INT64 and not self.of_floats:
+                positions[i] = self.entry_for((<uint64_t *>x.data)[i]).position
+                continue
+            value, positions[i] = load_real(x.data, x.dtype, i), -1
+            if self.of_floats:
+                positions[i] = self.entry_for(key_of_float(value)).position
+            elif fabs(value) < 2.0**63 and (self.truncates or <int64_t>value == value):
+                positions[i] = self.entry_for(<int64_t>value).position
+
     cdef int find_strings(self, const Tensor *x, int32_t *positions) except -1 with gil:
-        cdef PyObject *item
+        cdef PyObject *text
         cdef int64_t i
         for i in range(x.size):
-            item = (<PyObject **>x.data)[i]
-            item = PyDict_GetItemWithError(self.strings, <object>item if item != NULL else "")
-            positions[i] = self.count if item == NULL else <object>item
+            text = (<PyObject **>x.data)[i]
+            positions[i] = self.entry_for(
+                self.key_of_string(<object>text if text != NULL else "")).position
         return 0
 
     cdef int prepare(self, Call *call) except -1 nogil:
@@ -119,12 +144,7 @@ cdef void write_rows(void *context, int64_t begin, int64_t end, int worker) noex
 
 
 cdef class OneHotEncoder(Categories):
-    """An unknown category gives a row of zeros if it `allows_unknown`, and an error otherwise."""
-    cdef bint allows_unknown
-
-    def __init__(self, keys, bint allows_unknown):
-        Categories.__init__(self, keys, True)
-        self.allows_unknown = allows_unknown
+    """An unknown category gives a row of zeros, if it is allowed."""
 
     cdef int prepare(self, Call *call) except -1 nogil:
         cdef const Tensor *x = call.inputs[0]
@@ -137,11 +157,6 @@ cdef class OneHotEncoder(Categories):
 
     cdef int run(self, Call *call) except -1 nogil:
         cdef const Tensor *x = call.inputs[0]
-        cdef int64_t i
         self.find(x, <int32_t *>call.scratch)
-        for i in range(0 if self.allows_unknown else x.size):
-            if (<int32_t *>call.scratch)[i] == self.count:
-                with gil:
-                    raise errors.InvalidArgument(f"{to_python(x).item(i)!r} is not a known category")
         parallel_ranges(call, x.size, 1 + self.count / 16.0, write_rows, call)
         return 0

@@ -1,5 +1,6 @@
-"""Splitting strings, where a list for each would take longer than the work."""
+"""The loops over strings that Python makes slow."""
 
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.object cimport PyObject
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
@@ -7,6 +8,22 @@ from libc.string cimport memcpy, memset
 from ortpy._kernels.runtime.core cimport (
     INT64, MAX_RANK, STRING, Call, Kernel, Tensor, allocate, expect_type, release, set_shape,
 )
+
+
+def holds_only_str(array):
+    """Whether a numpy array is dense, and each of its elements is exactly a `str`."""
+    cdef Py_buffer view
+    cdef PyObject **item
+    cdef Py_ssize_t count = 0
+    if array.dtype.kind != "O" or not array.flags.c_contiguous:
+        return False
+    PyObject_GetBuffer(array, &view, PyBUF_SIMPLE)
+    item = <PyObject **>view.buf
+    cdef Py_ssize_t size = view.len // sizeof(PyObject *)
+    while count < size and item[count] != NULL and type(<object>item[count]) is str:
+        count += 1
+    PyBuffer_Release(&view)
+    return count == size
 
 
 cdef class StringSplit(Kernel):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from operator import countOf
 from typing import Any
 
 import numpy as np
@@ -42,9 +41,35 @@ class Input:
         return value
 
 
+class TextInput(Input):
+    """Its strings must be looked at on every call."""
+
+    __slots__ = ("is_clean",)
+
+    def __init__(self, name: str, value_type: ValueType, default: Array | None) -> None:
+        from ortpy._kernels.classical.strings import holds_only_str
+
+        self.is_clean = holds_only_str
+        super().__init__(name, value_type, default)
+
+    def convert(self, value: Any) -> Any:
+        if type(value) is not np.ndarray or not self.is_clean(value):
+            return super().convert(value)
+        if value.shape != self.accepted_shape:
+            value = _with_shape(value, self.type, f"input '{self.name}'")
+            self.accepted_shape = value.shape
+        return value
+
+
 def inputs_of(interface: Interface) -> list[Input]:
     fixed, defaults = set(interface.fixed), interface.defaults
-    return [Input(*it, defaults.get(it[0])) for it in interface.inputs if it[0] not in fixed]
+    return [
+        (TextInput if kind[:2] == ("tensor", dtypes.STRING) else Input)(
+            name, kind, defaults.get(name)
+        )
+        for name, kind in interface.inputs
+        if name not in fixed
+    ]
 
 
 def arguments_for(inputs: list[Input], feeds: Mapping[str, Any]) -> list[Any]:
@@ -205,8 +230,8 @@ def _as_strings(value: Any, role: str) -> Array:
     """A column of text may hold None, NaN or a number. As in onnxruntime, str() spells these."""
     if isinstance(value, np.ndarray) and value.dtype.kind not in "OSUT":
         raise InvalidArgument(f"{role} must hold strings, but is {value.dtype.name}")
-    if type(value) is np.ndarray and countOf(map(type, value.ravel().tolist()), str) == value.size:
-        return value if value.dtype.kind == "O" else value.astype(object)
+    if type(value) is np.ndarray and value.dtype.kind == "U":
+        return value.astype(object)
     array = np.array(value, object, order="C")
     items = array.reshape(-1)
     for index, item in enumerate(items.tolist()):

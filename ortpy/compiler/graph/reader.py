@@ -293,7 +293,9 @@ class GraphReader:
             case AttributeProto.STRING:
                 return proto.s.decode(errors="surrogateescape")
             case AttributeProto.STRINGS:
-                return tuple(text.decode(errors="surrogateescape") for text in proto.strings)
+                # Trees repeat a few strings a million times.
+                texts = {it: it.decode(errors="surrogateescape") for it in set(proto.strings)}
+                return tuple(map(texts.__getitem__, proto.strings))
             case AttributeProto.GRAPH:
                 return _Body(proto.g, context, scope)
             case AttributeProto.SPARSE_TENSOR:

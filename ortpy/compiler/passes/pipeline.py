@@ -59,6 +59,8 @@ def optimise(graph: Graph, tuning: Tuning) -> None:
 
 
 def _fuse(graph: Graph, tuning: Tuning) -> None:
+    if _has(graph, "ai.onnx.ml.OneHotEncoder"):
+        rewrite(graph, imported("fuse.encoded_columns.rules"))
     rewrite(graph, Rules(ACTIVATIONS, NORMS))
     _run_if(graph, f"Softmax Neg {ATTENTION}", "attention.recognise.recognise_attention")
     _run_if(graph, "Gather Slice ortpy.Conv", "rows.leave_out_rows")

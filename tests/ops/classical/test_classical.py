@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
-from support import assert_same, build, check, f32, i64, load, onnxruntime_answer, rand
+from support import assert_same, build, check, f32, i64, load, onnxruntime_answer, rand, steps
 
 import ortpy
 from ortpy._kernels.classical.forest import reachable_nodes
@@ -299,6 +299,31 @@ def test_many_categories(dtype):
     check(body, {"x": x}, f32(x[:, None] == keys))
     with pytest.raises(ortpy.InvalidArgument, match=r"1(\.0)? is not a known category"):
         check(ml("OneHotEncoder", cats_int64s=keys.tolist(), zeros=0), {"x": x}, f32(0))
+
+
+@pytest.mark.parametrize("with_numbers", [False, True])
+def test_a_product_picks_rows_for_encoded_columns(with_numbers):
+    body = f"""
+        p = ai.onnx.ml.OneHotEncoder<cats_strings = ["a", "b", "c", "d", "e"]>(words)
+        q = ai.onnx.ml.OneHotEncoder<cats_int64s = [7, 1, 4, 2], zeros = 0>(codes)
+        both = Concat<axis = -1>(p, q)
+        flat = Reshape(both, shape)
+        wide = Concat<axis = 1>({"x, " * with_numbers} flat)
+        y = MatMul(wide, w)
+    """
+    feeds = {"words": WORDS.reshape(4, 1), "codes": i64([[4], [7], [2], [4]]), "x": rand(4, 2)}
+    consts = {"shape": i64([-1, 9]), "w": rand(9 + 2 * with_numbers, 3)}
+    check(body, feeds, consts=consts)
+    model = build(body, feeds, consts=consts)
+    for given in model.graph.input:
+        given.type.tensor_type.shape.dim[0].dim_param = "rows"
+    session = load(model)
+    assert "ai.onnx.ml.OneHotEncoder" not in steps(session)
+    with pytest.raises(ortpy.InvalidArgument, match="3 is not a known category"):
+        session.run(None, feeds | {"codes": i64([[4], [3], [2], [4]])})
+    short = "x" if with_numbers else "codes"
+    with pytest.raises(ortpy.InvalidArgument):
+        session.run(None, feeds | {short: feeds[short][:1]})
 
 
 def test_selecting_and_joining_features():

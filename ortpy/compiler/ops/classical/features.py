@@ -85,9 +85,11 @@ def feature_vectorizer(g: Builder, *inputs: Value, inputdimensions: Ints = ()) -
 
 
 @operator(domain=INTERNAL, facts=lambda node: Fact(INT32, node.inputs[0].shape))
-def find_category(x: Value, *, keys: Constant) -> Recipe:
+def find_category(
+    x: Value, *, keys: Constant, truncates: int = 0, allows_unknown: int = 1
+) -> Recipe:
     """Each element's position among the keys, or their count. Of equal keys, the last counts."""
-    return kernels.Categories(keys)
+    return kernels.Categories(keys, bool(truncates), bool(allows_unknown))
 
 
 def _look_up(g: Builder, x: Value, keys: Array, values: Array, default: object) -> Value:
@@ -180,7 +182,7 @@ def _one_hot(node: Node) -> Fact:
 def one_hot_encoder(
     x: Value, *, cats_strings: Strings = (), cats_int64s: Ints = (), zeros: int = 1
 ) -> Recipe:
-    return kernels.OneHotEncoder(class_labels(cats_int64s, cats_strings), bool(zeros))
+    return kernels.OneHotEncoder(class_labels(cats_int64s, cats_strings), True, bool(zeros))
 
 
 @operator(domain=ML, facts=lambda node: Fact(FLOAT32, container=True))

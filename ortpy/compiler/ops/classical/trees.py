@@ -37,7 +37,7 @@ def _columns(attrs: dict[str, Any], *names: str) -> list[Array]:
         elif name == "nodes_modes":
             if unknown := set(given) - MODES.keys():
                 raise InvalidGraph(f"{min(unknown)!r} is not a mode of a tree node")
-            given = [MODES[mode] for mode in given]
+            given = np.frombuffer(bytes(map(MODES.__getitem__, given)), np.uint8)
         elif name == "nodes_missing_value_tracks_true" and not given:
             given = np.zeros(len(columns[0]))
         columns.append(np.asarray(given, np.float64 if is_real else np.int64))
