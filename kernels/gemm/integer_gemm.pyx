@@ -5,23 +5,21 @@ A matrix product is a convolution without spatial axes. An input that needs padd
 wider values is first copied ("staged"). Every tap then lies at a fixed offset from its pixel.
 """
 
-from libc.stdint cimport int32_t, int64_t, uint8_t
-
 from ortpy._kernels.runtime.core cimport (
-    DECLINED, FLOAT32, INT8, INT32, UINT8, Call, Epilogue, Isa, Kernel, Tensor, active_extensions,
+    DECLINED, FLOAT32, INT8, INT32, UINT8, Isa, Kernel, active_extensions,
     active_isa, ceil_div, checked_product, checked_sum, describe, expect_type, optional_input,
     parallel_for, parallel_ranges, reuse, round_up, same_shape, span,
 )
 from ortpy._kernels.gemm.integer_weights cimport (
-    EXCESS_WINDOW, POSITIONS, WORD, Format, Packer, IntegerWeights,
+    EXCESS_WINDOW, POSITIONS, WORD, Format, IntegerWeights,
 )
 from ortpy._kernels.gemm.tiling cimport (
-    Piece, Tiling, block_rows, next_piece, share_items, start_task, task_count, tiling,
+    Piece, block_rows, next_piece, share_items, start_task, task_count, tiling,
 )
 from ortpy._kernels.tensor.quantise cimport (
-    ByteSum, QuantRange, byte_sum, expect_one, flip_of, read_range, shape_columns,
+    byte_sum, expect_one, flip_of, read_range, shape_columns,
 )
-from ortpy._kernels.conv.window cimport MAX_SPATIAL, Axis, Geometry, Window, shape_output
+from ortpy._kernels.conv.window cimport Axis, Window, shape_output
 
 import numpy as np
 
@@ -29,51 +27,16 @@ from ortpy._kernels import errors
 
 
 cdef extern from "micro/integer_gemm.h" nogil:
-    ctypedef enum IntegerOutput:
-        OUTPUT_SUMS, OUTPUT_FLOATS, OUTPUT_BYTES
-    ctypedef struct IntegerProduct:
-        const int64_t *runs
-        int64_t run_count, run_steps
-        int depthwise
-        int32_t x_zero
-        float x_scale
-        const int32_t *weight_sums
-        const int32_t *weight_zeros
-        const float *scales
-        const float *bias
-        IntegerOutput output
-        void *y
-        int64_t columns
-        const Epilogue *epilogue
-        QuantRange bounds
-        const uint8_t *residual
-        ByteSum sum
-    ctypedef struct IntegerBlock:
-        const uint8_t **x
-        int64_t shift
-        int32_t *row_sums
-        const char *panel
-        int64_t panel_size, row, rows, column, columns
-    ctypedef struct Winograd:
-        int64_t channels, line_stride, height, width, position_size
-        uint8_t *inputs
-        void *products
-    ctypedef struct IntegerGemmOps:
-        int lanes, panel_width, tile_rows, value_size, signed_x, has_byte_dot
-        Packer pack_with_excess
-        void (*multiply)(const IntegerProduct *, const IntegerBlock *) noexcept nogil
-        void (*transform_tiles)(const Winograd *, const IntegerBlock *) noexcept nogil
-        void (*multiply_winograd)(const IntegerProduct *, const Winograd *,
-                                  const IntegerBlock *) noexcept nogil
-        void (*convert)(const uint8_t *, uint8_t *, int64_t, int, int) noexcept nogil
-        void (*fill)(uint8_t *, int64_t, int, int) noexcept nogil
-        void (*sum_rows)(const IntegerProduct *, const IntegerBlock *, int64_t) noexcept nogil
     const IntegerGemmOps *integer_gemm_with(Isa isa, int extensions)
 
 
 cdef const IntegerGemmOps *ops = integer_gemm_with(active_isa(), active_extensions())
 
 INPUT_TYPE = INT8 if ops.signed_x else UINT8  # the one that needs no conversion
+
+
+cdef const IntegerGemmOps *integer_ops() noexcept nogil:
+    return ops
 
 
 cdef class IntegerFormat(Format):
@@ -99,26 +62,6 @@ cdef enum:
     CACHED_ROWS = 512 << 10  # bytes of activations that stay there between panels
     TASK_STEPS = 6000  # vector multiply-adds that are worth handing to another thread
     LONG_TASK_STEPS = 3000000  # and those beyond which smaller tasks even out their speeds
-
-
-cdef struct Plan:
-    IntegerProduct product
-    Geometry geometry
-    bint by_winograd  # then the geometry's outputs are Winograd tiles
-    Winograd winograd
-    int64_t worker_scratch
-    int64_t extents[MAX_SPATIAL]  # of the input with its padding
-    int64_t strides[MAX_SPATIAL]  # in bytes
-    int64_t image_bytes, staged_bytes  # the latter 0 if the input is read in place
-    int value_size, flip
-    bint padded
-    const uint8_t *source
-    uint8_t *x
-    const char *panels
-    const int64_t *panel_starts
-    Tiling tiling
-    int64_t rows, groups, group_panels, steps
-    int64_t group_channels, group_columns, run_length
 
 
 cdef void stage_values(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
@@ -300,23 +243,14 @@ cdef class IntegerGemm(Kernel):
         cdef Plan *p = <Plan *>call.plan
         cdef Tensor *x = call.inputs[X]
         cdef Tensor *y = call.outputs[0]
-        cdef Tensor *zero = optional_input(call, X_ZERO)
-        cdef Tensor *scale = optional_input(call, X_SCALE)
-        cdef int flip = flip_of(x.dtype, "the input")
+        flip_of(x.dtype, "the input")
         self.measure(x, y, &p.geometry)
         p.by_winograd = (y.size and self.weights.winograd_panels != NULL
                          and suits_winograd(&p.geometry))
         cdef bint as_bytes = self.product.depthwise or p.by_winograd
-        cdef int wanted_flip = 0x80 if ops.signed_x and not as_bytes else 0
-        p.product, p.flip = self.product, flip ^ wanted_flip
-        p.value_size = 1 if as_bytes else ops.value_size
-        p.product.x_zero = flip - wanted_flip
-        if zero:
-            expect_one(zero, x.dtype, "the input's zero point")
-            p.product.x_zero = ((<uint8_t *>zero.data)[0] ^ flip) - wanted_flip
-        if scale:
-            expect_one(scale, FLOAT32, "the input's scale")
-            p.product.x_scale = (<float *>scale.data)[0]
+        p.product, p.value_size = self.product, 1 if as_bytes else ops.value_size
+        read_input_factors(p, x, optional_input(call, X_ZERO), optional_input(call, X_SCALE),
+                           ops.signed_x and not as_bytes)
         if self.residual_type:
             expect_type(call.inputs[RESIDUAL], self.residual_type, "the residual")
             if not same_shape(call.inputs[RESIDUAL], y):
@@ -325,17 +259,14 @@ cdef class IntegerGemm(Kernel):
                 reuse(call, RESIDUAL, y)
         if not y.size:
             return 0
-        if p.by_winograd:
-            step_by_tiles(p)
-        self.lay_out(p)
-        cdef int64_t rows = divide_work(p, call.threads)
-        p.worker_scratch = 0
-        if p.by_winograd:
-            p.worker_scratch = rows * POSITIONS * (p.winograd.position_size
-                                                   + ops.panel_width * WORD)
-        call.scratch_size = checked_sum(
-            p.staged_bytes, runs_size(&p.product) + call.threads * p.worker_scratch + SLACK
-        )
+        p.panels = self.weights.winograd_panels if p.by_winograd else self.weights.panels
+        p.groups, p.panel_starts = self.weights.groups, self.weights.panel_starts
+        p.group_channels, p.group_columns = self.weights.group_channels, self.weights.group_columns
+        p.run_length, p.joins_taps = self.weights.run_length, self.weights.joins_taps
+        p.read_size = WORD * ops.lanes if p.product.weight_zeros else WORD
+        if self.weights.has_excess:
+            p.read_size = EXCESS_WINDOW
+        call.scratch_size = plan_product(p, call.threads)
         return 0
 
     cdef int measure(self, const Tensor *x, Tensor *y, Geometry *g) except -1 nogil:
@@ -352,60 +283,76 @@ cdef class IntegerGemm(Kernel):
         g.output_pixels = 1
         return shape_columns(y, self.dtype, x, self.product.columns)
 
-    cdef int lay_out(self, Plan *p) except -1 nogil:
-        cdef Geometry *g = &p.geometry
-        cdef Axis *axis
-        cdef int i
-        cdef int64_t reach
-        p.image_bytes, p.padded = g.channels * p.value_size, False
-        for i in range(g.rank - 1, -1, -1):
-            axis = &g.axes[i]
-            reach = (axis.output - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1
-            p.extents[i] = max(axis.pad_before + axis.input, reach)
-            p.padded |= p.extents[i] != axis.input
-            p.strides[i] = p.image_bytes
-            p.image_bytes = checked_product(p.image_bytes, p.extents[i])
-        p.run_length, p.staged_bytes = self.weights.run_length, 0
-        cdef int read_size = WORD * ops.lanes if p.product.weight_zeros else WORD
-        if self.weights.has_excess:
-            read_size = EXCESS_WINDOW
-        if p.padded or p.flip or p.value_size > 1 or p.run_length % read_size or p.by_winograd:
-            p.staged_bytes = checked_product(p.image_bytes, g.batch)
-        p.rows, p.panels = g.batch * g.output_pixels, self.weights.panels
-        p.groups, p.panel_starts = self.weights.groups, self.weights.panel_starts
-        p.group_channels, p.group_columns = self.weights.group_channels, self.weights.group_columns
-        p.group_panels = ceil_div(p.group_columns, ops.panel_width)
-        p.steps = p.product.run_count * p.product.run_steps
-        if p.by_winograd:
-            p.panels, p.steps = self.weights.winograd_panels, POSITIONS * ceil_div(g.channels, 2)
-            p.winograd.line_stride = p.strides[0]
-        return 0
-
-    cdef void list_runs(self, Plan *p, int64_t *runs) noexcept nogil:
-        cdef const Axis *axes = p.geometry.axes
-        cdef int64_t run, rest
-        cdef int i
-        for run in range(p.product.run_count):
-            runs[run], rest = 0, run
-            for i in range(p.geometry.rank - 1 - self.weights.joins_taps, -1, -1):
-                runs[run] += rest % axes[i].taps * axes[i].dilation * p.strides[i]
-                rest //= axes[i].taps
-
     cdef int run(self, Call *call) except -1 nogil:
         cdef Plan *p = <Plan *>call.plan
-        if not p.by_winograd:
-            self.list_runs(p, <int64_t *>call.scratch)
-        p.product.runs, p.product.y = <int64_t *>call.scratch, call.outputs[0].data
+        p.product.y = call.outputs[0].data
         p.product.epilogue = call.epilogue if self.dtype == FLOAT32 else NULL
         if self.residual_type:
             p.product.residual = <uint8_t *>call.inputs[RESIDUAL].data
-        p.source = p.x = <uint8_t *>call.inputs[X].data
-        p.winograd.inputs = <uint8_t *>call.scratch + runs_size(&p.product)
-        if p.staged_bytes:
-            p.x = p.winograd.inputs + call.threads * p.worker_scratch
-            stage(call, p)
-        parallel_for(call, p.tiling.tasks, multiply, p)
+        run_product(call, p, <uint8_t *>call.inputs[X].data, call.scratch)
         return 0
+
+
+cdef int read_input_factors(Plan *p, const Tensor *x, const Tensor *zero, const Tensor *scale,
+                            bint is_signed) except -1 nogil:
+    cdef int flip = flip_of(x.dtype, "the input"), wanted_flip = 0x80 if is_signed else 0
+    p.flip, p.product.x_zero = flip ^ wanted_flip, flip - wanted_flip
+    if zero:
+        expect_one(zero, x.dtype, "the input's zero point")
+        p.product.x_zero = ((<uint8_t *>zero.data)[0] ^ flip) - wanted_flip
+    if scale:
+        expect_one(scale, FLOAT32, "the input's scale")
+        p.product.x_scale = (<float *>scale.data)[0]
+    return 0
+
+
+cdef int64_t plan_product(Plan *p, int threads) except -1 nogil:
+    cdef Geometry *g = &p.geometry
+    cdef Axis *axis
+    cdef int i
+    cdef int64_t reach
+    if p.by_winograd:
+        step_by_tiles(p)
+    p.image_bytes, p.padded, p.staged_bytes = g.channels * p.value_size, False, 0
+    for i in range(g.rank - 1, -1, -1):
+        axis = &g.axes[i]
+        reach = (axis.output - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1
+        p.extents[i] = max(axis.pad_before + axis.input, reach)
+        p.padded |= p.extents[i] != axis.input
+        p.strides[i] = p.image_bytes
+        p.image_bytes = checked_product(p.image_bytes, p.extents[i])
+    if p.padded or p.flip or p.value_size > 1 or p.run_length % p.read_size or p.by_winograd:
+        p.staged_bytes = checked_product(p.image_bytes, g.batch)
+    p.rows, p.group_panels = g.batch * g.output_pixels, ceil_div(p.group_columns, ops.panel_width)
+    p.steps, p.worker_scratch = p.product.run_count * p.product.run_steps, 0
+    if p.by_winograd:
+        p.steps, p.winograd.line_stride = POSITIONS * ceil_div(g.channels, 2), p.strides[0]
+        p.worker_scratch = POSITIONS * (p.winograd.position_size + ops.panel_width * WORD)
+    p.worker_scratch *= divide_work(p, threads)
+    return checked_sum(p.staged_bytes, runs_size(&p.product) + threads * p.worker_scratch + SLACK)
+
+
+cdef void list_runs(const Plan *p, int64_t *runs) noexcept nogil:
+    cdef const Axis *axes = p.geometry.axes
+    cdef int64_t run, rest
+    cdef int i
+    for run in range(p.product.run_count):
+        runs[run], rest = 0, run
+        for i in range(p.geometry.rank - 1 - p.joins_taps, -1, -1):
+            runs[run] += rest % axes[i].taps * axes[i].dilation * p.strides[i]
+            rest //= axes[i].taps
+
+
+cdef void run_product(const Call *call, Plan *p, const uint8_t *x, char *scratch) noexcept nogil:
+    if not p.by_winograd:
+        list_runs(p, <int64_t *>scratch)
+    p.product.runs, p.source = <int64_t *>scratch, x
+    p.x = <uint8_t *><size_t>x  # written to only once it points at a staged copy
+    p.winograd.inputs = <uint8_t *>scratch + runs_size(&p.product)
+    if p.staged_bytes:
+        p.x = p.winograd.inputs + call.threads * p.worker_scratch
+        stage(call, p)
+    parallel_for(call, p.tiling.tasks, multiply, p)
 
 
 cdef inline int64_t runs_size(const IntegerProduct *product) noexcept nogil:

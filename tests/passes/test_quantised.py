@@ -176,7 +176,7 @@ def test_a_product_of_two_activations_is_native():
     rng = np.random.default_rng(0)
     feeds = {"a": quantised(rng, np.uint8, 2, 5, 9), "b": quantised(rng, np.uint8, 2, 9, 4)}
     body = "i = MatMulInteger(a, b, z)  y = Cast <to = 1> (i)"
-    assert "MatMul" in fused_steps(body, feeds, {"z": np.uint8(7)})
+    assert fused_steps(body, feeds, {"z": np.uint8(7)}) == ["ortpy.FedIntegerProduct"]
 
 
 @pytest.mark.parametrize(

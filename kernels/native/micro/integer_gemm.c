@@ -2,6 +2,7 @@
 #include "integer_gemm.h"
 
 #include "../vec/integer.h"
+#include "integer_pack.h"
 #include "integer_winograd.h"
 
 #define TILE_ROWS 6
@@ -23,7 +24,7 @@
 #endif
 
 // Sums of Winograd tiles start from zero and have a single run.
-enum { DENSE, DEPTHWISE, WINOGRAD, FORMS };
+enum { DENSE, DEPTHWISE, WINOGRAD, PAIRS, FORMS };
 
 typedef vi Strip[STRIP_VECTORS];
 
@@ -100,7 +101,16 @@ INLINE void accumulate(Tile *tile, Strip *results, const int stride, const int r
         UNROLLED_FOR (int v = 0; v < vectors; v++) results[r * stride][v] = vi_settled(sums[r][v]);
 }
 
-#define EACH_FORM(F, ...) F(DENSE, __VA_ARGS__) F(DEPTHWISE, __VA_ARGS__) F(WINOGRAD, __VA_ARGS__)
+#if HAS_EXCESS
+#define OWN_PAIRS(F, ...) F(PAIRS, __VA_ARGS__)
+#define DENSE_FORM(p) (p->in_pairs ? PAIRS : DENSE)
+#else
+#define OWN_PAIRS(F, ...)
+#define DENSE_FORM(p) DENSE
+#endif
+#define EACH_FORM(F, ...) \
+    F(DENSE, __VA_ARGS__) \
+    F(DEPTHWISE, __VA_ARGS__) F(WINOGRAD, __VA_ARGS__) OWN_PAIRS(F, __VA_ARGS__)
 #define EACH_HEIGHT(F, vectors) \
     EACH_FORM(F, 1, vectors)    \
     EACH_FORM(F, 2, vectors)    \
@@ -243,7 +253,8 @@ static void write_rows(const IntegerProduct *p, const Columns *c, Strip *sums, i
         else write_floats(p, c, sums, at, rows, n);
     } else {
         for (int r = 0; r < rows; r++, at += p->columns)
-            memcpy((int32_t *)p->y + at, sums[r], (size_t)n * sizeof(int32_t));
+            EACH_VECTOR if (n > v * LANES)
+                vf_store_upto((float *)p->y + at + v * LANES, (vf)sums[r][v], n - v * LANES);
     }
 }
 
@@ -275,7 +286,8 @@ static void multiply(const IntegerProduct *p, const IntegerBlock *block) {
     tile.upcoming_step = 2 * block->panel_size / (tiling.tiles * p->run_count * p->run_steps) + 1;
     if (tile.upcoming_step > CACHE_LINE) tile.upcoming_step = CACHE_LINE;
 #endif
-    const int is_direct = p->output == OUTPUT_BYTES && !p->depthwise && !p->weight_zeros;
+    const int is_direct =
+        p->output == OUTPUT_BYTES && !p->depthwise && !p->weight_zeros && !p->in_pairs;
     ByteTiles *const *by_height = BYTE_TILES[is_direct ? columns.known : ANY_VALUES][!!p->residual];
     if (by_height[tiling.height]) {
         const int64_t at = block->row * p->columns + block->column;
@@ -289,7 +301,8 @@ static void multiply(const IntegerProduct *p, const IntegerBlock *block) {
     for (int t = 0; t < tiling.tiles; t++) {
         const int rows = tiling.height + (t < tiling.taller);
         const int64_t at = (block->row + done) * p->columns + block->column;
-        ACCUMULATE[p->depthwise ? DEPTHWISE : DENSE][tiling.vectors - 1][rows - 1](&tile, sums);
+        ACCUMULATE[p->depthwise ? DEPTHWISE : DENSE_FORM(p)][tiling.vectors - 1][rows - 1](&tile,
+                                                                                           sums);
         if (p->weight_zeros)
             for (int r = 0; r < rows; r++) EACH_VECTOR {
                     vi zeros = vi_load(p->weight_zeros + block->column + v * LANES);
@@ -399,6 +412,7 @@ const IntegerGemmOps TARGETED(integer_gemm) = {
     .convert = convert,
     .fill = fill,
     .sum_rows = sum_rows,
+    .pack_quickly = pack_quickly,
 #if HAS_EXCESS
     .pack_with_excess = pack_with_excess,
 #endif

@@ -20,6 +20,7 @@ typedef struct {
     const int64_t *runs;  // in bytes
     int64_t run_count, run_steps;
     int depthwise;  // then a run has an unsigned byte for each column, and a word is one int32
+    int in_pairs;   // words hold two int16 even if `value_size` is 1: see pack_quickly
     int32_t x_zero;
     float x_scale;
     // For each column, and readable for a panel's width beyond the last:
@@ -56,6 +57,15 @@ typedef struct {
     void *products;         // and for 36 int32 for each Winograd tile and column of a panel
 } Winograd;
 
+// The weights of one panel, as they were given.
+typedef struct {
+    const uint8_t *weights;
+    int64_t k_stride, n_stride;  // along the runs, which follow each other, and along the columns
+    int64_t columns, run_count, run_length;
+    int flip;              // 0x80 for uint8, which makes them int8
+    const int32_t *zeros;  // likewise flipped, and readable for a panel's width
+} PanelSource;
+
 typedef struct {
     int lanes, panel_width, tile_rows;
     int value_size;  // in bytes
@@ -73,6 +83,9 @@ typedef struct {
     // [columns, runs, values] from -255 to 255, and returns the panel's size.
     int64_t (*pack_with_excess)(const int16_t *weights, int64_t columns, int64_t run_count,
                                 int64_t run_length, char *panel);
+    // For weights that are used once. It also writes `weight_sums`. Without a byte dot product, the
+    // panel is `in_pairs`, and has the zero points taken off.
+    void (*pack_quickly)(const PanelSource *source, char *panel, int32_t *sums);
 } IntegerGemmOps;
 
 DECLARE_INTEGER_TARGETS(IntegerGemmOps, integer_gemm)

@@ -16,7 +16,8 @@ MOVES = "Concat Expand Flatten Identity Pad Reshape Slice Split Squeeze Tile Tra
 PRODUCTS = "ortpy.Linear ortpy.JoinedLinear ortpy.Conv"
 ATTENTION = "ortpy.Attention ortpy.Rotary"
 QUANTISED = (
-    "QuantizeLinear DequantizeLinear DynamicQuantizeLinear ortpy.IntegerProduct ortpy.CentredMatMul"
+    "QuantizeLinear DequantizeLinear DynamicQuantizeLinear ortpy.IntegerProduct "
+    "ortpy.FedIntegerProduct"
 )
 
 SIMPLIFY = Rules(

@@ -131,6 +131,43 @@ def test_operands_that_are_not_constant():
     check(f"y = ConvInteger {settings} (x, w, xz, wz)", {"x": x, **consts}, sums.astype(np.int32))
 
 
+@pytest.mark.parametrize(("a_type", "b_type"), SIGNS)
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ((7, 130), (130, 83)),
+        ((9, 5, 7), (9, 7, 16)),
+        ((2, 1, 3, 64), (3, 64, 2)),
+        ((5,), (5,)),
+        ((2, 0), (0, 3)),
+    ],
+)
+def test_matrices_that_are_fed(a, b, a_type, b_type):
+    rng = np.random.default_rng(0)
+    feeds = {"a": quantised(rng, a_type, *a), "b": quantised(rng, b_type, *b)}
+    zeros = {"az": quantised(rng, a_type), "bz": quantised(rng, b_type)}
+    sums = np.asarray(centred(feeds["a"], zeros["az"]) @ centred(feeds["b"], zeros["bz"]))
+    session = check("y = MatMulInteger(a, b, az, bz)", feeds, sums.astype(np.int32), zeros)
+    assert steps(session) == ["ortpy.FedIntegerProduct"]
+    check("y = MatMulInteger(a, b)", feeds, np.int32(feeds["a"]) @ np.int32(feeds["b"]))
+    body, consts = "y = QLinearMatMul(a, s, az, b, s, bz, ys, az)", {"s": f32(0.25), "ys": f32(64)}
+    session = check(body, feeds, quantise(sums / 16, 64, zeros["az"]), consts | zeros)
+    assert "ortpy.FedIntegerProduct" in steps(session)
+
+
+def test_fed_sums_beyond_int32_do_not_wrap_when_scaled():
+    feeds = {"a": np.full((1, 40000), 255, np.uint8), "b": np.full((40000, 2), 255, np.uint8)}
+    body = "p = DequantizeLinear(a, s)  q = DequantizeLinear(b, s)  y = MatMul(p, q)"
+    check(body, feeds, np.full((1, 2), 40000 * 255.0**2 / 4, "f4"), {"s": f32(0.5)}, tol=1e-3)
+
+
+@pytest.mark.parametrize(("x_type", "w_type"), SIGNS)
+@pytest.mark.parametrize("seed", range(6))
+def test_filters_that_are_fed(seed, x_type, w_type):
+    x, given, settings, sums = random_convolution(np.random.default_rng(seed), x_type, w_type)
+    check(f"y = ConvInteger {settings} (x, w, xz, wz)", {"x": x, **given}, sums.astype(np.int32))
+
+
 @pytest.mark.parametrize(
     ("a", "zero", "message"),
     [

@@ -23,6 +23,7 @@ CASES = {
     "...ij,...jk": [(2, 1, 3, 4), (5, 4, 2)],
     "a...b,b...->...a": [(2, 3, 4), (4, 3)],
     "ab,bc,cd,e->da": [(2, 3), (3, 4), (4, 5), (2,)],
+    "ab,cd,bc->ad": [(2, 3), (4, 5), (3, 4)],
     "abc,bc->a": [(2, 1, 4), (3, 1)],
     ",ab->ba": [(), (2, 3)],
     "abc,cde->ebad": [(2, 0, 3), (3, 2, 2)],
@@ -30,13 +31,13 @@ CASES = {
 
 
 @pytest.mark.parametrize("equation", CASES)
-@pytest.mark.parametrize("dtype", ["f4", "f8", "i4"])
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i4", "i1"])
 def test_einsum(equation, dtype):
     shapes = enumerate(CASES[equation])
     feeds = {f"x{i}": np.asarray(rand(*shape, seed=i) * 2, dtype) for i, shape in shapes}
     body = f'y = Einsum<equation="{equation}">({", ".join(feeds)})'
     session = check(body, feeds, np.asarray(np.einsum(equation, *feeds.values()), dtype))
-    assert dtype == "i4" or "ortpy.Einsum" not in steps(session)
+    assert "ortpy.Einsum" not in steps(session)
 
 
 @pytest.mark.parametrize("equation", ["ij->k", "ij->ii", "i.j", "ij,jk", "ijk"])

@@ -84,6 +84,19 @@ def test_other_types_are_exact(dtype):
     check("y = MatMul(a, b)", {"a": a, "b": b}, a @ b, tol=0)
 
 
+@pytest.mark.parametrize("dtype", [np.float64, np.int32, np.int64])
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [((140, 150), (150, 270)), ((2, 40), (40, 70)), ((3, 1, 4, 20), (5, 20, 1)), ((2, 0), (0, 3))],
+)
+def test_other_types_in_every_layout(a, b, dtype):
+    a, b = (np.round(rand(*shape) * 9).astype(dtype) for shape in (a, b))
+    check("y = MatMul(a, b)", {"a": a, "b": b}, a @ b, tol=0)
+    perm = [*range(b.ndim - 2), b.ndim - 1, b.ndim - 2]
+    body = f"t = Transpose<perm={perm}>(b)  y = MatMul(a, t)"
+    check(body, {"a": a, "b": b.swapaxes(-1, -2).copy()}, a @ b, tol=0)
+
+
 @pytest.mark.parametrize("transposes", ["", "transA=1,", "transB=1,", "transA=1, transB=1,"])
 @pytest.mark.parametrize("bias", [(), (19,), (19, 1), (19, 19)], ids=str)
 def test_gemm(transposes, bias):

@@ -107,6 +107,44 @@ static void test_dense(const IntegerGemmOps *ops, int rows, int columns) {
         }
 }
 
+static void test_packing(const IntegerGemmOps *ops, int rows, int columns) {
+    start_case("packed quickly, %d x %d", rows, columns);
+    IntegerProduct p = random_product(ops, rows, columns);
+    const int size = ops->has_byte_dot ? 1 : 2, depth = pick(1, 19), x_zero = p.x_zero;
+    const int by_column = pick(0, 1), width = round_up(columns, ops->lanes);
+    int32_t row_sums[MOST_ROWS], *zeros = random_bytes(4 * (columns + ops->panel_width));
+    EACH (n, columns + ops->panel_width) zeros[n] = pick(-128, 127);
+    const PanelSource w = {random_bytes(depth * columns),
+                           by_column ? 1 : columns,
+                           by_column ? depth : 1,
+                           columns,
+                           1,
+                           depth,
+                           pick(0, 1) * 0x80,
+                           zeros};
+    p.run_count = 1, p.run_steps = round_up(depth * size, 4) / 4, p.runs = (const int64_t[]){0};
+    p.in_pairs = !ops->has_byte_dot, p.weight_zeros = p.in_pairs ? NULL : zeros;
+    if (ops->signed_x) p.x_zero -= 128;
+    const uint8_t *x = random_bytes(rows * depth), *starts[MOST_ROWS];
+    uint8_t *converted = random_bytes(rows * depth * size + 4 * ops->lanes);
+    ops->convert(x, converted, rows * depth, ops->signed_x ? 0x80 : 0, size);
+    EACH (r, rows) starts[r] = converted + r * depth * size;
+    char *panel = random_bytes(4 * p.run_steps * width);
+    const IntegerBlock block = {starts, 0,    row_sums, panel,  4 * p.run_steps * width,
+                                0,      rows, 0,        columns};
+    ops->pack_quickly(&w, panel, (int32_t *)p.weight_sums);
+    if (p.weight_zeros) ops->sum_rows(&p, &block, depth);
+    ops->multiply(&p, &block);
+    EACH (r, rows)
+        EACH (n, columns) {
+            int32_t sum = 0;
+            EACH (k, depth)
+                sum += (x[r * depth + k] - x_zero) *
+                       ((int8_t)(w.weights[k * w.k_stride + n * w.n_stride] ^ w.flip) - zeros[n]);
+            expect_output(&p, r, n, sum);
+        }
+}
+
 static void test_depthwise(const IntegerGemmOps *ops, int rows, int columns) {
     start_case("depthwise, %d x %d", rows, columns);
     IntegerProduct p = random_product(ops, rows, columns);
@@ -182,6 +220,6 @@ void test_target(Isa isa, int extensions) {
     const IntegerGemmOps *ops = integer_gemm_with(isa, extensions);
     EACH (n, ops->panel_width) {
         EACH (r, MOST_ROWS) test_dense(ops, r + 1, n + 1), test_depthwise(ops, r + 1, n + 1);
-        test_winograd(ops, n + 1);
+        test_winograd(ops, n + 1), test_packing(ops, pick(1, MOST_ROWS), n + 1);
     }
 }

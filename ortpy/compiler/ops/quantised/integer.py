@@ -1,16 +1,17 @@
-"""Products and convolutions of 8-bit tensors. With constant weights they are native."""
+"""Products and convolutions of 8-bit tensors."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ortpy._kernels.conv.window import Window
-from ortpy._kernels.dtypes import FLOAT32, FLOAT64, INT32, INT64
+from ortpy._kernels.dtypes import FLOAT32, INT32
 from ortpy.compiler.graph.ir import Fact, Node, Value
 from ortpy.compiler.opdef import kernels
-from ortpy.compiler.opdef.builder import Builder
+from ortpy.compiler.opdef.builder import Builder, rank_of
 from ortpy.compiler.opdef.registry import INTERNAL, MICROSOFT, Lowered, composite, operator
 from ortpy.compiler.opdef.signature import Ints
 from ortpy.compiler.ops.nn.window import (
@@ -21,11 +22,12 @@ from ortpy.compiler.ops.nn.window import (
 )
 from ortpy.compiler.ops.quantised.quantise import BYTES, QuantParams, is_single
 from ortpy.compiler.ops.tensor.matmul import product_facts
-from ortpy.errors import InvalidArgument, InvalidGraph
+from ortpy.errors import InvalidGraph
 from ortpy.runtime.constant import Array, Constant
 from ortpy.runtime.plan import Recipe
 
 PRODUCT = "ortpy.IntegerProduct"
+FED_PRODUCT = "ortpy.FedIntegerProduct"
 MAX_INT32_DEPTH = 2**31 // 255**2  # so many products of bytes always have a sum that fits int32
 # The arguments of Window, after its rank.
 WindowSettings = tuple[Ints, Ints, Ints, Ints, str]
@@ -135,35 +137,67 @@ def mat_mul_integer(
     a_zero_point: Value | None = None,
     b_zero_point: Value | None = None,
 ) -> Value:
-    is_native = B.rank == 2 and can_pack(B, b_zero_point, 1) and is_single(a_zero_point)
-    return g.op(PRODUCT if is_native else "ortpy.CentredMatMul", A, B, a_zero_point, b_zero_point)
+    operands = A, B, a_zero_point, b_zero_point
+    if B.rank == 2 and can_pack(B, b_zero_point, 1) and is_single(a_zero_point):
+        return g.op(PRODUCT, *operands)
+    if is_single(a_zero_point) and is_single(b_zero_point):
+        return g.op(FED_PRODUCT, *operands)
+    by_row = a_zero_point is not None and rank_of(a_zero_point, range(6)) == 1 and A.rank != 1
+
+    def in_int32(
+        g: Builder, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
+    ) -> Value:
+        a_zero = g.Unsqueeze(a_zero, [1]) if by_row else a_zero
+        return g.MatMul(_centred(g, a, a_zero), _centred(g, b, b_zero))
+
+    return g.guard(g.op(FED_PRODUCT, *operands), in_int32)
 
 
-@operator(domain=INTERNAL, facts=lambda node: Fact(INT32, product_facts(node).shape))
-def centred_mat_mul(
-    A: Value, B: Value, a_zero_point: Value | None = None, b_zero_point: Value | None = None
+def _centred(g: Builder, x: Value, zero: Value | None) -> Value:
+    wide = g.Cast(x, to=INT32)
+    return g.Sub(wide, g.Cast(zero, to=INT32)) if zero else wide
+
+
+def _fed_facts(node: Node) -> Fact:
+    x, weights = node.inputs[:2]
+    dtype = FLOAT32 if node.input(4) else INT32
+    if not (settings := node.attrs["window"]):
+        return Fact(dtype, product_facts(node).shape)
+    rank = node.attrs["rank"]
+    filters, *taps, _ = weights.shape or [None] * (rank + 2)
+    sizes = [None] * (rank + 1)
+    if all(isinstance(size, int) for size in taps):
+        *sizes, _ = output_shape(Window(rank, taps, *settings[1:]), x)
+    return Fact(dtype, [*sizes, filters])
+
+
+@operator(domain=INTERNAL, facts=_fed_facts)
+def fed_integer_product(
+    x: Value,
+    weights: Value,
+    x_zero_point: Value | None = None,
+    weight_zero_points: Value | None = None,
+    scale: Value | None = None,
+    *,
+    window: WindowSettings | None = None,
+    rank: int = 0,
+    group: int = 1,
 ) -> Recipe:
-    """MatMulInteger in its full generality."""
-    return kernels.NumpyKernel(_centred_product)
+    """As IntegerProduct, for any operands. A convolution's weights have their channels last."""
+    return kernels.FedIntegerGemm(window and kernels.Window(rank, *window), group)
 
 
-def _centred_product(
-    a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None
-) -> Array:
-    if a_zero is not None and a_zero.ndim == 1 and a_zero.size > 1:
-        a_zero = a_zero[:, None]
-    # Doubles hold any such sum exactly, and numpy multiplies them far faster than integers.
-    sums = np.asarray(_centred(a, a_zero) @ _centred(b, b_zero))
-    return sums.astype(np.int64).astype(np.int32)
+def scaled_fed_product(g: Builder, operands: Sequence[Value | None], scale: Any) -> Value:
+    """MatMulInteger times a scale, as float32. Sums too long for int32 are made as floats."""
 
+    def in_floats(
+        g: Builder, a: Value, b: Value, a_zero: Value | None, b_zero: Value | None, scale: Value
+    ) -> Value:
+        one = np.float32(1)
+        sums = g.MatMul(g.DequantizeLinear(a, one, a_zero), g.DequantizeLinear(b, one, b_zero))
+        return g.Mul(sums, g.Reshape(scale, []))
 
-def _centred(x: Array, zero: Array | None) -> Array:
-    if x.dtype not in (np.uint8, np.int8) or (zero is not None and zero.dtype != x.dtype):
-        raise InvalidArgument("an operand and its zero point must both be uint8, or both int8")
-    centred = x.astype(np.float64)
-    if zero is not None:
-        centred -= zero.reshape(()) if zero.size == 1 else zero
-    return centred
+    return g.guard(g.op(FED_PRODUCT, *[*operands, None, None][:4], scale), in_floats)
 
 
 @composite("MatMulInteger16", domain=MICROSOFT)
@@ -193,10 +227,10 @@ def conv_integer(
         x, window = channels_last(g, x, rank), window_settings(w, attrs)
         y = g.op(PRODUCT, x, w, x_zero_point, w_zero_point, window=window, group=group)
         return channels_first(g, y, rank)
-
-    def centred(operand: Value, zero: Value | None, shape: list[int]) -> Value:
-        wide = g.Cast(operand, to=FLOAT64)  # which holds any such sum exactly
-        return g.Sub(wide, g.Reshape(g.Cast(zero, to=FLOAT64), shape)) if zero else wide
-
-    x, w = centred(x, x_zero_point, [1]), centred(w, w_zero_point, [-1, *[1] * (rank + 1)])
-    return g.Cast(g.Cast(g.Conv(x, w, group=group, **attrs), to=INT64), to=INT32)
+    if rank < 1:
+        raise InvalidGraph("the input and the weights need a rank of at least 3")
+    window = (kernel_shape, strides, dilations, pads, auto_pad)
+    w = g.Transpose(w, perm=(0, *range(2, rank + 2), 1))
+    operands = channels_last(g, x, rank), w, x_zero_point, w_zero_point
+    y = g.op(FED_PRODUCT, *operands, window=window, rank=rank, group=group)
+    return channels_first(g, y, rank)

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ortpy._kernels.dtypes import FLOATS
+from ortpy._kernels.dtypes import INT32, INTEGERS
 from ortpy.compiler.graph.ir import Dim, Value
 from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.registry import INTERNAL, composite, operator
+from ortpy.compiler.ops.tensor.matmul import TYPED_PRODUCTS
 from ortpy.errors import InvalidGraph
 from ortpy.runtime.constant import Array
 from ortpy.runtime.plan import Recipe
@@ -34,7 +35,7 @@ class Term(NamedTuple):
 
 @operator("Einsum", domain=INTERNAL)
 def einsum_in_numpy(*inputs: Value, equation: str) -> Recipe:
-    """For integers, and for an ellipsis over an operand of unknown rank."""
+    """For an ellipsis over an operand of unknown rank."""
 
     def compute(*operands: Array) -> Array:
         return np.asarray(np.einsum(equation, *operands), operands[0].dtype)
@@ -46,15 +47,20 @@ def einsum_in_numpy(*inputs: Value, equation: str) -> Recipe:
 def einsum(g: Builder, *inputs: Value, equation: str) -> Value:
     sources, target = _parse(equation, len(inputs))
     given = list(zip(inputs, sources, strict=True))
-    if inputs[0].dtype not in FLOATS or any(x.rank is None and ELLIPSIS in s for x, s in given):
+    if any(x.rank is None and ELLIPSIS in s for x, s in given):
         return g.op(f"{INTERNAL}.Einsum", *inputs, equation=equation.replace(" ", ""))
+    if (dtype := inputs[0].dtype) in INTEGERS and dtype not in TYPED_PRODUCTS:
+        wide = [g.Cast(x, to=INT32) for x in inputs]  # whose low bits wrap alike
+        return g.Cast(g.Einsum(*wide, equation=equation), to=dtype)
     terms = [_label(g, x, source) for x, source in given]
     unnamed = {label for term in terms for label in term.labels if not label.isascii()}
     target = target.replace(ELLIPSIS, "".join(sorted(unnamed, reverse=True)))
 
     result, *rest = (_take_diagonals(g, term) for term in terms)
     while rest:
-        other = rest.pop(0)
+        # A term that shares no axis would make an outer product, which can be vast.
+        other = max(rest, key=lambda term: any(label in result.labels for label in term.labels))
+        rest = [term for term in rest if term is not other]
         result = _multiply(g, result, other, target + "".join(term.labels for term in rest))
     return _arrange(g, _sum_all_but(g, result, target), target)
 

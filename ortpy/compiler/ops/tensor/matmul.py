@@ -7,7 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from ortpy._kernels.dtypes import BFLOAT16, FLOAT32, FLOAT64, INTEGERS, UNKNOWN, numpy_type
+from ortpy._kernels.dtypes import (
+    BFLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    INTEGERS,
+    UINT32,
+    UINT64,
+    UNKNOWN,
+    numpy_type,
+)
 from ortpy.compiler.graph.ir import Fact, Node, Value
 from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder, rank_of
@@ -23,6 +34,9 @@ INTEGER_BITS = {"int16": 16, "int8": 8}
 def result_type(layer: Node) -> int:
     """That of the first input, unless that has been rounded for the layer."""
     return FLOAT32 if layer.attrs.get("precision") == "bfloat16" else layer.inputs[0].dtype
+
+
+TYPED_PRODUCTS = frozenset({FLOAT64, INT32, INT64, UINT32, UINT64})
 
 
 def product_facts(node: Node) -> Fact:
@@ -71,6 +85,8 @@ def _bfloat16_pairs(matrices: Constant, taps: int) -> Constant:
 
 @operator(facts=product_facts)
 def mat_mul(a: Value, b: Value) -> Recipe | Lowered:
+    if a.dtype in TYPED_PRODUCTS:
+        return kernels.TypedMatMul()
     if a.dtype not in (FLOAT32, UNKNOWN):
         return kernels.NumpyKernel(_exact_product)
     return linear(a, b) if is_weight_matrix(b) else kernels.MatMul()
@@ -84,7 +100,8 @@ def _exact_product(a: Array, b: Array) -> Any:
 
 @operator(domain=INTERNAL, facts=product_facts)
 def mat_mul_transposed(a: Value, b: Value, *, transposes_b: int = 1) -> Recipe:
-    return kernels.MatMul(transposes_b=bool(transposes_b))
+    kernel = kernels.TypedMatMul if a.dtype in TYPED_PRODUCTS else kernels.MatMul
+    return kernel(transposes_b=bool(transposes_b))
 
 
 @operator(domain=INTERNAL, facts=product_facts, takes_epilogue=True)

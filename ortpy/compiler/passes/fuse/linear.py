@@ -8,7 +8,7 @@ from ortpy._kernels.dtypes import FLOAT32
 from ortpy.compiler.graph.ir import Graph, Node, Value
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.ops.nn.conv import winograd_outlook
-from ortpy.compiler.ops.tensor.matmul import is_weight_matrix
+from ortpy.compiler.ops.tensor.matmul import TYPED_PRODUCTS, is_weight_matrix
 from ortpy.compiler.passes.rewrite import Results, Rules
 from ortpy.runtime.constant import Array, Constant
 
@@ -30,7 +30,7 @@ def allow_winograd(graph: Graph) -> None:
 @rules.on("MatMul")
 def choose_product(g: Builder, node: Node) -> Results:
     a, b = node.inputs
-    if a.dtype != FLOAT32:
+    if a.dtype != FLOAT32 and a.dtype not in TYPED_PRODUCTS:
         return None
     if is_weight_matrix(b):
         return g.op("ortpy.Linear", a, b)

@@ -10,7 +10,13 @@ from ortpy._kernels.dtypes import FLOAT32, INT4, INT8, UINT4, UINT8
 from ortpy._kernels.gemm.integer_gemm import INPUT_TYPE
 from ortpy.compiler.graph.ir import Node, Value
 from ortpy.compiler.opdef.builder import Builder
-from ortpy.compiler.ops.quantised.integer import PRODUCT, can_pack, sums_fit_int32, window_settings
+from ortpy.compiler.ops.quantised.integer import (
+    PRODUCT,
+    can_pack,
+    scaled_fed_product,
+    sums_fit_int32,
+    window_settings,
+)
 from ortpy.compiler.ops.quantised.n_bits import MAX_BLOCK, pack_nibbles
 from ortpy.compiler.ops.quantised.quantise import BYTES, is_single
 from ortpy.compiler.ops.tensor.movement import permutation
@@ -175,6 +181,17 @@ def multiply_quantised(g: Builder, node: Node) -> Results:
         attrs = {"window": window_settings(weights, node.attrs), "group": node.attrs["group"]}
     y = g.op(PRODUCT, x.inputs[0], weights, x.input(2), zeros, x.inputs[1], scales, **attrs)
     return g.Add(y, bias) if bias else y
+
+
+@rules.on("MatMul")
+def multiply_computed(g: Builder, node: Node) -> Results:
+    """Both operands are quantised, and the second is not a matrix that could be packed ahead."""
+    left, right = map(dequantised, node.inputs)
+    if not left or not right or (right[0].constant and right[0].rank == 2):
+        return None
+    (a, a_params), (b, b_params) = left, right
+    zeros = [factors(params)[1] for params in (a_params, b_params)]
+    return scaled_fed_product(g, [a, b, *zeros], np.float32(a_params.scale * b_params.scale))
 
 
 @rules.on("MatMul")

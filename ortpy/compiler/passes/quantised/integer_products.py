@@ -9,8 +9,8 @@ import numpy as np
 from ortpy._kernels.dtypes import FLOAT32, INT32
 from ortpy.compiler.graph.ir import Node, Value
 from ortpy.compiler.opdef.builder import Builder
-from ortpy.compiler.ops.quantised.integer import PRODUCT
-from ortpy.compiler.ops.quantised.quantise import BYTES, is_single
+from ortpy.compiler.ops.quantised.integer import FED_PRODUCT, PRODUCT, scaled_fed_product
+from ortpy.compiler.ops.quantised.quantise import is_single
 from ortpy.compiler.passes.fuse.linear import is_moderate, stays_in_range
 from ortpy.compiler.passes.rewrite import Results, Rules
 
@@ -53,17 +53,10 @@ def convert_sums(g: Builder, node: Node) -> Results:
         return None
     if product := private_product(node.inputs[0], INT32):
         return g.copy(product, *operands(product, {SCALES: np.ones(1, np.float32)}))
-    general = node.inputs[0].made_by("ortpy.CentredMatMul")
-    if not general or not general.output.sole_use or not all(map(is_single, general.inputs[2:])):
-        return None
-    if any(x.dtype not in BYTES for x in general.inputs[:2]):
-        return None
-    # Neither operand is constant, which would mean numpy. The sums are only wanted as floats, so
-    # the float kernel can make them.
-    a, b = (
-        g.DequantizeLinear(general.inputs[i], np.float32(1), general.input(i + 2)) for i in (0, 1)
-    )
-    return g.MatMul(a, b)
+    fed = node.inputs[0].made_by(FED_PRODUCT)
+    if fed and fed.output.dtype == INT32 and fed.output.sole_use and not fed.attrs["window"]:
+        return None if fed.fallback else scaled_fed_product(g, fed.inputs, np.float32(1))
+    return None
 
 
 @rules.on("Mul")

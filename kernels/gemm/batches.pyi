@@ -1,0 +1,1 @@
+"""The shapes of matrix products. Only other kernels use it."""
