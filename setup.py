@@ -2,47 +2,36 @@
 
 A module names its C files in a `# distutils: sources = ...` line. Those under native/micro/ are
 compiled once for each instruction set; everything else is baseline code, so the wheel is portable.
-ORTPY_DEBUG=1 builds with checks and sanitizers, in folders of its own: see `make test-debug`.
+CC, CFLAGS and LDFLAGS are honoured. ORTPY_DEBUG=1 builds with checks and sanitizers, in folders of
+its own: see `make test-debug`.
 """
 
 import os
 import platform
 import re
+import shlex
 import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+sys.path.insert(0, str(Path(__file__).parent / "tools"))
+from native_build import DEBUG_FLAGS, RELEASE_FLAGS, SANITIZERS, BuildError, Compiler, is_newer
 
 KERNELS = Path("kernels")
-NATIVE = KERNELS / "native"
 DEBUG = os.environ.get("ORTPY_DEBUG") == "1"
 BUILD = Path("build/debug" if DEBUG else "build")
-MACHINE = platform.machine().replace("arm64", "aarch64")
+PLATFORM = sysconfig.get_platform()  # a cross build sets it with _PYTHON_HOST_PLATFORM
+WINDOWS, MACOS = PLATFORM.startswith("win"), PLATFORM.startswith("macos")
+# One wheel serves every Python from 3.11. The free-threaded ones have no stable interface.
+STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
-AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi2"]
-AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-TARGETS = {
-    "x86_64": {"avx2": AVX2, "avx512": AVX512},
-    "aarch64": {"neon": []},
-}
-# Built only for the micro-kernels that list them in a `// Also built for:` line.
-EXTENDED_TARGETS = {
-    "x86_64": {
-        "avxvnni": [*AVX2, "-mavxvnni"],
-        "avx512vnni": [*AVX512, "-mavx512vnni"],
-        "avx512bf16": [*AVX512, "-mavx512vnni", "-mavx512bf16"],
-    },
-    "aarch64": {"neondot": ["-march=armv8.2-a+dotprod"]},
-}
-
-# Contraction is off so that a vector body and its scalar tail round alike.
-COMMON_FLAGS = ["-g0", "-fno-math-errno", "-ffp-contract=off", "-fvisibility=hidden"]
-SANITIZERS = ["-fsanitize=address,undefined"] if DEBUG else []
-# These come last, and so override the others. -Og unrolls nothing, which saves most of the time.
-DEBUG_FLAGS = ["-Og", "-g1", "-UNDEBUG", "-fno-sanitize-recover=all", *SANITIZERS] if DEBUG else []
 DIRECTIVES = {
     "language_level": 3,
     "boundscheck": DEBUG,
@@ -51,73 +40,138 @@ DIRECTIVES = {
     "cdivision": True,
     "auto_pickle": False,
     "binding": False,
+    "freethreading_compatible": True,
 }
+# In these, the helpers that Cython writes run in every call, or for every field of a model file.
+BUSY_MODULES = {"core", "program", "wire", "control", "features"}
 
 
-def targets_of(source: Path, machine: str = MACHINE) -> dict[str, list[str]]:
-    listed = re.search(r"^// Also built for: (.*)$", source.read_text(), re.MULTILINE)
-    extended = EXTENDED_TARGETS.get(machine, {})
-    return {
-        "portable": ["-DTARGET_PORTABLE"],
-        **TARGETS.get(machine, {}),
-        **{name: extended[name] for name in extended if listed and name in listed[1].split()},
-    }
+def machine() -> str:
+    name = PLATFORM.rpartition("-")[2].replace("universal2", platform.machine())
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
 
 
-def headers_of(source: Path) -> set[Path]:
-    """The project's headers that a C file includes, directly or not."""
-    found, pending = set(), [source]
-    while pending:
-        file = pending.pop()
-        for name in re.findall(r'^\s*#include "(.+)"', file.read_text(errors="replace"), re.M):
-            for header in (Path(os.path.normpath(base / name)) for base in (file.parent, NATIVE)):
-                if header.is_file() and header not in found:
-                    found.add(header)
-                    pending.append(header)
-    return found
+def words_of(variable: str) -> list[str]:
+    words = shlex.split(os.environ.get(variable, ""), posix=os.name != "nt")
+    return [word.strip('"') for word in words]
 
 
-class BuildPerTarget(build_ext):
-    def run(self) -> None:
-        if self.editable_mode:  # pip's folders are temporary; these let a later build carry on
-            tag = f"{self.plat_name}-{sys.implementation.cache_tag}"
-            self.build_temp, self.build_lib = str(BUILD / f"temp.{tag}"), str(BUILD / f"lib.{tag}")
-        super().run()
+def compiler_command() -> list[str]:
+    if sys.platform == "win32":  # Zig is a clang that pip can install, with headers for Windows
+        default = [sys.executable, "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu"]
+    else:
+        default = shlex.split(sysconfig.get_config_var("CC"))
+    return words_of("CC") or default
 
-    def build_extension(self, ext: Extension) -> None:
-        sources = [Path(source) for source in ext.sources]
-        micro = [source for source in sources if source.parent == NATIVE / "micro"]
-        ext.sources = [str(source) for source in sources if source not in micro]
-        ext.extra_objects = [
-            self.compile_for(source, target, flags)
-            for source in micro
-            for target, flags in targets_of(source).items()
-        ]
-        headers = {str(header) for source in sources for header in headers_of(source)}
-        ext.depends = [*ext.extra_objects, *sorted(headers)]
-        super().build_extension(ext)
-        ext.sources = [str(source) for source in sources]
 
-    def compile_for(self, source: Path, target: str, flags: list[str]) -> str:
-        folder = os.path.join(self.build_temp, target)
-        (built,) = self.compiler.object_filenames([str(source)], output_dir=folder)
-        changed = max(file.stat().st_mtime for file in {source, *headers_of(source)})
-        if self.force or not os.path.exists(built) or os.path.getmtime(built) < changed:
-            flags = ["-O3", *COMMON_FLAGS, *DEBUG_FLAGS, f"-DTARGET={target}", *flags]
-            self.compiler.compile([str(source)], folder, None, [str(NATIVE)], extra_postargs=flags)
-        return str(built)
+def link_flags() -> list[str]:
+    if MACOS:
+        flags = ["-undefined", "dynamic_lookup"]
+    elif sys.platform == "win32":
+        version = "" if STABLE_ABI else f"{sys.version_info.minor}t"
+        flags = [str(Path(sys.base_prefix, "libs", f"python3{version}.lib"))]
+    else:
+        flags = [] if WINDOWS else ["-pthread", "-lm"]
+    return ["-shared", *flags, *(SANITIZERS if DEBUG else []), *words_of("LDFLAGS")]
+
+
+def python_flags() -> list[str]:
+    """CPPFLAGS come first, so that a cross build finds the other system's Python and numpy."""
+    flags = [*words_of("CPPFLAGS"), "-DNPY_NO_DEPRECATED_API=NPY_1_7_API_VERSION"]
+    flags += ["-DPy_LIMITED_API=0x030B0000" if STABLE_ABI else "-DPy_GIL_DISABLED=1"]
+    flags += ["-DMS_WIN64"] if WINDOWS else []
+    headers = [
+        sysconfig.get_path("include"),
+        sysconfig.get_path("platinclude"),
+        numpy.get_include(),
+    ]
+    return [*flags, *(f"-I{folder}" for folder in headers)]
+
+
+def write_if_changed(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists() or path.read_text("utf-8") != text:
+        path.write_text(text, "utf-8")
+
+
+def finished(generated: Path) -> str:
+    """Cython's C, with two additions that Cython cannot express."""
+    text = generated.read_text("utf-8")
+    # What follows the module's own functions sets it up, parses arguments and raises errors. To
+    # optimise that would take a third of the compiler's time.
+    if generated.stem not in BUSY_MODULES:
+        section = "/* #### Code section: module_exttypes ### */\n"
+        pragmas = (
+            '#if defined(__clang__)\n#pragma clang optimize off\n#else\n#pragma GCC optimize "O0"\n'
+        )
+        text = text.replace(section, f"{section}{pragmas}#endif\n", 1)
+    for struct in sorted(set(re.findall(r"\(\(([\w ]+?) *\*\)\w+(?:->|\.)call_plan\b", text))):
+        room = "sizeof(((struct __pyx_t_5ortpy_8_kernels_7runtime_4core_Call *)0)->call_plan)"
+        text += f'_Static_assert(sizeof({struct}) <= {room}, "too large for call.plan");\n'
+    return text
+
+
+class BuildKernels(build_ext):
+    def build_extensions(self) -> None:
+        flags = [*(DEBUG_FLAGS if DEBUG else RELEASE_FLAGS), *words_of("CFLAGS")]
+        compiler = Compiler(compiler_command(), machine(), BUILD / "objects" / PLATFORM, flags)
+        units = {}
+        for extension in self.extensions:
+            generated, *native = map(Path, extension.sources)
+            module = BUILD / "modules" / generated.parent.name / generated.name
+            write_if_changed(module, finished(generated))
+            units[extension.name] = [
+                *compiler.units(module, python_flags()),
+                *(unit for source in native for unit in compiler.units(in_checkout(source))),
+            ]
+
+        def link(name: str) -> None:
+            objects, module = (
+                [unit.built for unit in units[name]],
+                Path(self.get_ext_fullpath(name)),
+            )
+            if not is_newer(module, objects):
+                module.parent.mkdir(parents=True, exist_ok=True)
+                linked = objects[0].with_name(module.name)  # with whatever else a linker writes
+                compiler.run([*objects, *link_flags(), "-o", linked])
+                module.write_bytes(linked.read_bytes())
+
+        try:
+            with ThreadPoolExecutor(self.parallel or os.cpu_count()) as pool:
+                every = dict.fromkeys(unit for listed in units.values() for unit in listed)
+                list(pool.map(compiler.compile, every))
+                list(pool.map(link, units))
+        except BuildError as error:
+            raise CompileError(str(error)) from None
+
+    def get_ext_filename(self, name: str) -> str:
+        if WINDOWS and STABLE_ABI:  # even when it is built on another system
+            return os.path.join(*name.split(".")) + ".pyd"
+        return super().get_ext_filename(name)
+
+    def copy_extensions_to_source(self) -> None:
+        """Python prefers a module built for its own version, so a stale one would hide the new."""
+        for stale in KERNELS.glob(f"*/*{sysconfig.get_config_var('EXT_SUFFIX')}"):
+            stale.unlink()
+        super().copy_extensions_to_source()
+
+
+def in_checkout(source: Path) -> Path:
+    """Cython lists its copy of each C file, under the build folder."""
+    return Path(*source.parts[source.parts.index(KERNELS.name) :])
 
 
 def stage_declarations() -> Path:
     """Cython finds `ortpy._kernels.x` only in folders of that name, which package_dir is not."""
     package = BUILD / "pxd" / "ortpy" / "_kernels"
-    wanted = {package / f.relative_to(KERNELS): f.read_text() for f in KERNELS.glob("*/*.pxd")}
+    wanted = {
+        package / file.relative_to(KERNELS): file.read_text("utf-8")
+        for file in KERNELS.glob("*/*.pxd")
+    }
     folders = {package, package.parent, *(path.parent for path in wanted)}
     wanted |= {folder / "__init__.pxd": "" for folder in folders}
     for path, text in wanted.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if not path.exists() or path.read_text() != text:
-            path.write_text(text)
+        write_if_changed(path, text)
     return BUILD / "pxd"
 
 
@@ -126,10 +180,7 @@ def extensions() -> list[Extension]:
         Extension(
             f"ortpy._kernels.{source.parent.name}.{source.stem}",
             [str(source)],
-            include_dirs=[str(NATIVE), numpy.get_include()],
-            define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
-            extra_compile_args=["-O2", *COMMON_FLAGS, *DEBUG_FLAGS],
-            extra_link_args=SANITIZERS,
+            py_limited_api=STABLE_ABI,
         )
         for source in sorted(KERNELS.glob("*/*.pyx"))
     ]
@@ -143,8 +194,11 @@ def extensions() -> list[Extension]:
 
 
 if __name__ == "__main__":
-    if sys.platform == "darwin":  # a universal Python would ask for two architectures at once
-        os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
+    if MACOS:  # a universal Python would name the wheel for two architectures
+        system = os.environ.get("MACOSX_DEPLOYMENT_TARGET", "13.0")
+        own = f"macosx-{system}-{machine().replace('aarch64', 'arm64')}"
+        os.environ.setdefault("MACOSX_DEPLOYMENT_TARGET", system)
+        os.environ.setdefault("_PYTHON_HOST_PLATFORM", own)
     setup(
         packages=[
             *find_packages(include=["ortpy*"], exclude=["*._kernels*"]),
@@ -160,6 +214,9 @@ if __name__ == "__main__":
         },
         include_package_data=False,
         ext_modules=extensions(),
-        cmdclass={"build_ext": BuildPerTarget},
-        options={"build": {"build_base": str(BUILD)}, "build_ext": {"parallel": os.cpu_count()}},
+        cmdclass={"build_ext": BuildKernels},
+        options={
+            "build": {"build_base": str(BUILD)},
+            "bdist_wheel": {"py_limited_api": "cp311"} if STABLE_ABI else {},
+        },
     )

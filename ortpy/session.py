@@ -20,7 +20,7 @@ from ortpy.options import RunOptions, SessionOptions
 from ortpy.runtime.interface import no_such_name
 from ortpy.runtime.labels import explain
 from ortpy.runtime.log import INFO, log
-from ortpy.runtime.machine import usable_memory
+from ortpy.runtime.system import usable_memory
 
 if TYPE_CHECKING:
     from ortpy.api.binding import IOBinding
@@ -41,6 +41,7 @@ class InferenceSession:
         *("__dict__", "__weakref__", "_arguments", "_model_path", "_output_indices", "_profiler"),
         *("_program", "_provider_options", "_providers", "_sess_options", "_threads"),
         *("_cache_entry", "_interface", "_memory_limit", "_metadata", "_original", "_overrides"),
+        "_deterministic",
         "_weight_bytes",
     )
 
@@ -76,6 +77,7 @@ class InferenceSession:
             self._overrides = overrides.Overrides(
                 interface.fixed, self._original, options, self._threads
             )
+        self._deterministic = bool(options.use_deterministic_compute)
         self._memory_limit = options.memory_limit or usable_memory()
         # Libraries read these three from onnxruntime's sessions.
         self._model_path = source if isinstance(source, str) else None
@@ -147,7 +149,9 @@ class InferenceSession:
         stop = None if run_options is None else run_options._stop
         program = program or self._program
         try:
-            return program.run(arguments, self._threads, stop, self._memory_limit, observer)
+            return program.run(
+                arguments, self._threads, stop, self._memory_limit, observer, self._deterministic
+            )
         except StepFailure as failure:
             error = explain(failure)
         except MemoryError:

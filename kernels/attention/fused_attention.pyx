@@ -7,7 +7,7 @@ from libc.string cimport memcpy
 
 from ortpy._kernels.runtime.core cimport (
     BFLOAT16, BOOL, DECLINED, FLOAT16, FLOAT32, INT8, INT64, MAX_RANK, Call, Isa, Kernel, Tensor,
-    active_extensions, active_isa, ceil_div, checked_product, checked_sum, element_count,
+    active_isa, ceil_div, checked_product, checked_sum, element_count,
     expect_type, item_size, optional_input, parallel_for, parallel_ranges, round_up, set_shape,
 )
 from ortpy._kernels.attention.operands cimport (
@@ -29,7 +29,7 @@ cdef extern from "micro/attention_int16.h" nogil:
 
     int64_t int16_tile_bytes(int64_t depth)
     int64_t int16_run_bytes(int64_t depth, int64_t value_depth)
-    const Int16AttentionOps *attention_int16_with(Isa isa, int extensions)
+    const Int16AttentionOps *attention_int16_for(Isa isa)
 
 MASK_LIMIT = ATTENTION_MASKS
 ZEROED_ROWS = {"none": ZERO_NO_ROWS, "hidden": ZERO_HIDDEN_ROWS, "nan": ZERO_NAN_ROWS}
@@ -84,7 +84,7 @@ cdef struct Gathered:
 
 
 cdef const AttentionOps *ops = attention_for(active_isa())
-cdef const Int16AttentionOps *int16_ops = attention_int16_with(active_isa(), active_extensions())
+cdef const Int16AttentionOps *int16_ops = attention_int16_for(active_isa())
 
 
 cdef const AttentionOps *attention_ops() noexcept nogil:

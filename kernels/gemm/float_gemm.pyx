@@ -8,7 +8,7 @@ from libc.stdlib cimport free, malloc
 cimport numpy as cnp
 
 from ortpy._kernels.runtime.core cimport (
-    CPU_BFLOAT16, Isa, Storage, active_extensions, active_isa, ceil_div, checked_product, now,
+    Isa, Storage, active_target, active_isa, ceil_div, checked_product, now,
     parallel_for, round_up,
 )
 from ortpy._kernels.gemm.tiling cimport (
@@ -37,24 +37,11 @@ cdef extern from "micro/gemm.h" nogil:
         void (*round)(uint16_t *, const float *, int64_t) noexcept nogil
 
     const GemmOps *gemm_for(Isa isa)
-    const Bfloat16Ops *gemm_bfloat16_with(Isa isa, int extensions)
-
-
-cdef extern from * nogil:
-    """
-    #include <unistd.h>
-    static long reported_l2_bytes(void) {
-    #ifdef _SC_LEVEL2_CACHE_SIZE
-        if (sysconf(_SC_LEVEL2_CACHE_SIZE) > 0) return sysconf(_SC_LEVEL2_CACHE_SIZE);
-    #endif
-        return 1 << 20;
-    }
-    """
-    long reported_l2_bytes()
+    const Bfloat16Ops *gemm_bfloat16_for(Isa isa)
 
 
 cdef const GemmOps *ops = gemm_for(active_isa())
-cdef const Bfloat16Ops *bfloat16_ops = gemm_bfloat16_with(active_isa(), active_extensions())
+cdef const Bfloat16Ops *bfloat16_ops = gemm_bfloat16_for(active_isa())
 
 cdef enum:
     WIDENED_FLOATS = 8192  # for few rows, narrow weights are widened into this much of the L1 cache
@@ -74,7 +61,7 @@ cdef int64_t RESIDENT_FLOATS = L2_FLOATS // 2  # weights that stay while the row
 cdef int64_t STREAMED_FLOATS = L2_FLOATS // 10  # and the rows that pass at one time
 cdef int64_t BLOCK_FLOATS = L2_FLOATS // 5  # the part of a panel that is in use
 
-HAS_BFLOAT16 = bool(active_extensions() & CPU_BFLOAT16)
+HAS_BFLOAT16 = active_target().has_bfloat16
 
 
 def peak_gflops(double seconds=0.02):
@@ -108,7 +95,7 @@ cdef int64_t stored_width(const Matrix *matrix, int64_t columns) noexcept nogil:
 
 
 cdef int64_t l2_cache_bytes() noexcept nogil:
-    return min(max(reported_l2_bytes(), 256 << 10), 2 << 20)
+    return min(max(active_target().l2_bytes, 256 << 10), 2 << 20)
 
 
 cdef int vector_lanes() noexcept nogil:

@@ -6,7 +6,7 @@ wider values is first copied ("staged"). Every tap then lies at a fixed offset f
 """
 
 from ortpy._kernels.runtime.core cimport (
-    DECLINED, FLOAT32, INT8, INT32, UINT8, Isa, Kernel, active_extensions,
+    DECLINED, FLOAT32, INT8, INT32, UINT8, Isa, Kernel,
     active_isa, ceil_div, checked_product, checked_sum, describe, expect_type, optional_input,
     parallel_for, parallel_ranges, reuse, round_up, same_shape, span,
 )
@@ -27,10 +27,10 @@ from ortpy._kernels import errors
 
 
 cdef extern from "micro/integer_gemm.h" nogil:
-    const IntegerGemmOps *integer_gemm_with(Isa isa, int extensions)
+    const IntegerGemmOps *integer_gemm_for(Isa isa)
 
 
-cdef const IntegerGemmOps *ops = integer_gemm_with(active_isa(), active_extensions())
+cdef const IntegerGemmOps *ops = integer_gemm_for(active_isa())
 
 INPUT_TYPE = INT8 if ops.signed_x else UINT8  # the one that needs no conversion
 

@@ -4,7 +4,7 @@
 from libc.stdint cimport int64_t
 
 from ortpy._kernels.runtime.core cimport (
-    FLOAT32, UINT8, Call, Epilogue, Isa, Kernel, Packed, Storage, Tensor, active_extensions,
+    FLOAT32, UINT8, Call, Epilogue, Isa, Kernel, Packed, Storage, Tensor,
     active_isa, ceil_div, checked_product, describe, expect_type, parallel_for, parallel_ranges,
     round_up, span,
 )
@@ -45,10 +45,10 @@ cdef extern from "micro/n_bits_gemm.h" nogil:
         void (*multiply_floats)(const NBitsProduct *, const char *, int64_t, int64_t, int64_t,
                                 char *) noexcept nogil
         void (*expand)(const NBitsLayout *, const char *, float *, int64_t, int64_t) noexcept nogil
-    const NBitsGemmOps *n_bits_gemm_with(Isa isa, int extensions)
+    const NBitsGemmOps *n_bits_gemm_for(Isa isa)
 
 
-cdef const NBitsGemmOps *ops = n_bits_gemm_with(active_isa(), active_extensions())
+cdef const NBitsGemmOps *ops = n_bits_gemm_for(active_isa())
 
 cdef enum:
     EXPANDED_ROWS = 25  # from which float activations are faster with weights expanded to floats

@@ -16,7 +16,7 @@ from ortpy._kernels.gemm.tiling cimport (
     Piece, Tiling, next_piece, share_items, start_task, task_count, tiling,
 )
 from ortpy._kernels.runtime.core cimport (
-    Call, Epilogue, Isa, Storage, active_extensions, active_isa, ceil_div, checked_product,
+    Call, Epilogue, Isa, Storage, active_isa, ceil_div, checked_product,
     parallel_for, round_up,
 )
 
@@ -68,10 +68,10 @@ cdef extern from "micro/scaled_gemm.h" nogil:
     const float HEADROOM
     int64_t scaled_words(int64_t values, int bits)
     int64_t scaled_panel_rows(int64_t depth, int64_t block, int bits)
-    const ScaledGemmOps *scaled_gemm_with(Isa isa, int extensions)
+    const ScaledGemmOps *scaled_gemm_for(Isa isa)
 
 
-cdef const ScaledGemmOps *ops = scaled_gemm_with(active_isa(), active_extensions())
+cdef const ScaledGemmOps *ops = scaled_gemm_for(active_isa())
 
 # The widths that multiply faster than float32 on this CPU.
 GAINFUL_BITS = frozenset([16] * ops.int16_gains + [8] * ops.int8_gains)

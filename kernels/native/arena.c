@@ -1,14 +1,15 @@
 // First fit with coalescing, over large mappings. Taking the lowest free address keeps a network's
 // working set compact and warm whatever its shapes, and lets small tensors share huge pages.
-#define _GNU_SOURCE
+//
+// Every call takes the one lock, so it is never held while pages are mapped or given back.
 #include "arena.h"
 
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
+
+#include "system.h"
 
 enum {
     ALIGNMENT = 64,
@@ -31,16 +32,16 @@ typedef struct Chunk {
     uint64_t last_call;
 } Chunk;
 
-static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static Lock mutex = LOCK_INITIALIZER;
 static Chunk *arenas[2];
 static uint64_t calls;
 static atomic_int activation_chunks;
 
-static void lock(void) { pthread_mutex_lock(&mutex); }
-static void unlock(void) { pthread_mutex_unlock(&mutex); }
+static void lock(void) { system_lock(&mutex); }
+static void unlock(void) { system_unlock(&mutex); }
 
 __attribute__((constructor)) static void survive_fork(void) {
-    pthread_atfork(lock, unlock, unlock);
+    system_at_fork(lock, unlock, unlock);
 }
 
 static size_t round_up(size_t value, size_t step) { return (value + step - 1) / step * step; }
@@ -50,17 +51,14 @@ static Chunk *map_chunk(size_t bytes) {
     size_t size = bytes < CHUNK_BYTES ? CHUNK_BYTES : round_up(bytes, HUGE_PAGE);
     Chunk *chunk = calloc(1, sizeof *chunk);
     Gap *gaps = malloc(2 * sizeof *gaps);
-    char *mapping =
-        mmap(NULL, size + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
-    if (!chunk || !gaps || mapping == MAP_FAILED) {
-        if (mapping != MAP_FAILED) munmap(mapping, size + HUGE_PAGE);
+    char *mapping = system_map(size + HUGE_PAGE);
+    if (!chunk || !gaps || !mapping) {
+        if (mapping) system_unmap(mapping, size + HUGE_PAGE);
         free(chunk), free(gaps);
         return NULL;
     }
     char *base = (char *)round_up((size_t)mapping, HUGE_PAGE);
-#ifdef MADV_HUGEPAGE
-    madvise(base, size, MADV_HUGEPAGE);
-#endif
+    system_prefer_huge_pages(base, size);
     forbid_access(base, size);
     gaps[0] = (Gap){0, size};
     *chunk = (Chunk){.mapping = mapping,
@@ -72,37 +70,50 @@ static Chunk *map_chunk(size_t bytes) {
     return chunk;
 }
 
-static void unmap_chunk(Chunk **link) {
-    Chunk *chunk = *link;
-    *link = chunk->next;
+static void unmap_chunk(Chunk *chunk) {
     allow_access(chunk->base, chunk->size);
-    munmap(chunk->mapping, chunk->size + HUGE_PAGE);
+    system_unmap(chunk->mapping, chunk->size + HUGE_PAGE);
     free(chunk->gaps), free(chunk);
 }
+
+static int weight_of(const Chunk *chunk) { return chunk->size > CHUNK_BYTES ? 2 : 1; }
 
 static void remove_gap(Chunk *chunk, size_t at) {
     memmove(chunk->gaps + at, chunk->gaps + at + 1, (--chunk->gap_count - at) * sizeof(Gap));
 }
 
+static void insert_gap(Chunk *chunk, size_t at, Gap gap) {
+    memmove(chunk->gaps + at + 1, chunk->gaps + at, (chunk->gap_count++ - at) * sizeof(Gap));
+    chunk->gaps[at] = gap;
+}
+
+// Makes a block of `range`, which lies in gap `at`. Returns 0 if memory has run out.
+static int occupy(Chunk *chunk, size_t at, Gap range) {
+    // Room for the most gaps that the blocks can leave, so that giving back never fails.
+    if (chunk->gap_capacity < chunk->blocks + 2) {
+        Gap *gaps = realloc(chunk->gaps, 2 * chunk->gap_capacity * sizeof(Gap));
+        if (!gaps) return 0;
+        chunk->gaps = gaps, chunk->gap_capacity *= 2;
+    }
+    const Gap before = {chunk->gaps[at].begin, range.begin};
+    if ((chunk->gaps[at].begin = range.end) == chunk->gaps[at].end) remove_gap(chunk, at);
+    if (before.begin < before.end) insert_gap(chunk, at, before);
+    chunk->blocks++;
+    return 1;
+}
+
 static void *carve(Chunk *chunk, size_t bytes) {
     for (size_t at = 0; at < chunk->gap_count; at++) {
-        if (chunk->gaps[at].end - chunk->gaps[at].begin < bytes) continue;
-        // Room for the most gaps that the blocks can leave, so that giving back never fails.
-        if (chunk->gap_capacity < chunk->blocks + 2) {
-            Gap *gaps = realloc(chunk->gaps, 2 * chunk->gap_capacity * sizeof(Gap));
-            if (!gaps) return NULL;
-            chunk->gaps = gaps, chunk->gap_capacity *= 2;
-        }
-        char *block = chunk->base + chunk->gaps[at].begin;
-        if ((chunk->gaps[at].begin += bytes) == chunk->gaps[at].end) remove_gap(chunk, at);
-        chunk->blocks++, chunk->last_call = calls;
-        return block;
+        const size_t begin = chunk->gaps[at].begin;
+        if (chunk->gaps[at].end - begin < bytes) continue;
+        if (!occupy(chunk, at, (Gap){begin, begin + bytes})) return NULL;
+        chunk->last_call = calls;
+        return chunk->base + begin;
     }
     return NULL;
 }
 
-// Returns the whole gap that the freed range is now part of.
-static Gap merge(Chunk *chunk, Gap freed) {
+static void merge(Chunk *chunk, Gap freed) {
     size_t at = 0;
     while (at < chunk->gap_count && chunk->gaps[at].end < freed.begin) at++;
     while (at < chunk->gap_count && chunk->gaps[at].begin <= freed.end) {
@@ -110,64 +121,90 @@ static Gap merge(Chunk *chunk, Gap freed) {
         if (chunk->gaps[at].end > freed.end) freed.end = chunk->gaps[at].end;
         remove_gap(chunk, at);
     }
-    memmove(chunk->gaps + at + 1, chunk->gaps + at, (chunk->gap_count++ - at) * sizeof(Gap));
+    insert_gap(chunk, at, freed);
     chunk->blocks--;
-    return chunk->gaps[at] = freed;
 }
 
-static void drop_pages(Chunk *chunk, Gap gap, size_t page) {
-    size_t begin = round_up(gap.begin, page), end = gap.end / page * page;
-    if (begin < end) madvise(chunk->base + begin, end - begin, MADV_DONTNEED);
+// Gives back the whole free pages within `range`. It lets go of the lock meanwhile, and holds them
+// as a block, so that nobody takes them or unmaps the chunk.
+static void discard_pages(Chunk *chunk, Gap range, size_t page) {
+    for (size_t at = 0; at < chunk->gap_count; at++) {
+        const Gap gap = chunk->gaps[at];
+        const Gap pages = {round_up(gap.begin > range.begin ? gap.begin : range.begin, page),
+                           (gap.end < range.end ? gap.end : range.end) / page * page};
+        if (pages.begin >= pages.end || !occupy(chunk, at, pages)) continue;
+        unlock();
+        system_discard(chunk->base + pages.begin, pages.end - pages.begin);
+        lock();
+        merge(chunk, pages);
+        range.begin = pages.end, at = SIZE_MAX;  // start again: the gaps may have changed
+    }
+}
+
+static Chunk **link_to(ArenaKind kind, const Chunk *chunk) {
+    Chunk **link = &arenas[kind];
+    while (*link != chunk) link = &(*link)->next;
+    return link;
 }
 
 void *arena_take(ArenaKind kind, size_t bytes) {
     if (bytes > SIZE_MAX / 4) return NULL;
     void *block = NULL;
-    lock();
-    Chunk **link = &arenas[kind];
-    while (*link && !(block = carve(*link, footprint(bytes)))) link = &(*link)->next;
-    if (!block && (*link = map_chunk(footprint(bytes)))) {
-        block = carve(*link, footprint(bytes));
-        if (kind == ARENA_ACTIVATIONS) activation_chunks += (*link)->size > CHUNK_BYTES ? 2 : 1;
+    Chunk *spare = NULL;
+    for (;;) {
+        lock();
+        for (Chunk *chunk = arenas[kind]; chunk && !block; chunk = chunk->next)
+            block = carve(chunk, footprint(bytes));
+        if (!block && spare) {
+            block = carve(*link_to(kind, NULL) = spare, footprint(bytes));
+            if (kind == ARENA_ACTIVATIONS) activation_chunks += weight_of(spare);
+            spare = NULL;
+        }
+        unlock();
+        if (block) break;
+        if (!(spare = map_chunk(footprint(bytes)))) return NULL;
     }
-    unlock();
-    if (block) allow_access(block, bytes);
+    if (spare) unmap_chunk(spare);  // another thread made room meanwhile
+    allow_access(block, bytes);
     return block;
 }
 
 void arena_give(ArenaKind kind, void *block, size_t bytes) {
     forbid_access(block, footprint(bytes));
     lock();
-    Chunk **link = &arenas[kind];
-    while ((uintptr_t)block - (uintptr_t)(*link)->base >= (*link)->size) link = &(*link)->next;
-    size_t begin = (char *)block - (*link)->base;
-    Gap gap = merge(*link, (Gap){begin, begin + footprint(bytes)});
-    if (kind == ARENA_WEIGHTS) {
-        if ((*link)->blocks) drop_pages(*link, gap, HUGE_PAGE);
-        else unmap_chunk(link);
-    }
+    Chunk *chunk = arenas[kind];
+    while ((uintptr_t)block - (uintptr_t)chunk->base >= chunk->size) chunk = chunk->next;
+    const size_t begin = (char *)block - chunk->base, end = begin + footprint(bytes);
+    merge(chunk, (Gap){begin, end});
+    if (kind == ARENA_WEIGHTS && chunk->blocks)
+        discard_pages(chunk, (Gap){begin - begin % HUGE_PAGE, round_up(end, HUGE_PAGE)}, HUGE_PAGE);
+    const int is_unwanted = kind == ARENA_WEIGHTS && !chunk->blocks;
+    if (is_unwanted) *link_to(kind, chunk) = chunk->next;
     unlock();
+    if (is_unwanted) unmap_chunk(chunk);
 }
 
 void arena_settle(void) {
     if (activation_chunks <= 1) return;  // one ordinary chunk is always worth keeping
     size_t idle = 0;
+    Chunk *unwanted = NULL;
     lock();
     calls++;
-    for (Chunk **link = &arenas[ARENA_ACTIVATIONS]; *link;) {
-        Chunk *chunk = *link;
-        uint64_t age = calls - chunk->last_call;
-        if (!chunk->blocks && (age > MAX_IDLE_CALLS || idle + chunk->size > MAX_IDLE_BYTES)) {
-            activation_chunks -= chunk->size > CHUNK_BYTES ? 2 : 1;
-            unmap_chunk(link);
+    for (Chunk *chunk = arenas[ARENA_ACTIVATIONS], *next; chunk; chunk = next) {
+        const uint64_t age = calls - chunk->last_call;
+        // A result that the user keeps pins its chunk, but not the pages around it.
+        if (chunk->blocks && (age == MAX_IDLE_CALLS || (age == 1 && chunk->size > MAX_IDLE_BYTES)))
+            discard_pages(chunk, (Gap){0, chunk->size}, PAGE);
+        next = chunk->next;
+        if (chunk->blocks) continue;
+        if (age <= MAX_IDLE_CALLS && idle + chunk->size <= MAX_IDLE_BYTES) {
+            idle += chunk->size;
             continue;
         }
-        if (!chunk->blocks) idle += chunk->size;
-        // A result that the user keeps pins its chunk, but not the pages around it.
-        else if (age == MAX_IDLE_CALLS || (age == 1 && chunk->size > MAX_IDLE_BYTES))
-            for (size_t at = 0; at < chunk->gap_count; at++)
-                drop_pages(chunk, chunk->gaps[at], PAGE);
-        link = &chunk->next;
+        activation_chunks -= weight_of(chunk);
+        *link_to(ARENA_ACTIVATIONS, chunk) = next;
+        chunk->next = unwanted, unwanted = chunk;
     }
     unlock();
+    for (Chunk *next; unwanted; unwanted = next) next = unwanted->next, unmap_chunk(unwanted);
 }

@@ -1,29 +1,25 @@
-// Each file in micro/ is compiled once per instruction set, with TARGET set to the set's name, and
-// exports one table of functions. Its header declares the tables and the way to choose among them.
+// Each file in micro/ is a family of micro-kernels. It is compiled once per instruction set, with
+// TARGET set to the set's name, and exports one table of functions under the file's own name. Its
+// header declares `family_for(isa)`, which gives the best table that those instruction sets run.
 #pragma once
 #include <stdint.h>
 
-#include "cpu.h"
+#include "target.h"
 
 #define JOIN_(family, target) family##_##target
 #define JOIN(family, target) JOIN_(family, target)
 #define TARGETED(family) JOIN(family, TARGET)
 
-#if defined(__x86_64__)
-#define DECLARE_TARGETS(Table, family)                                    \
-    extern const Table family##_portable, family##_avx2, family##_avx512; \
-    static inline const Table *family##_for(Isa isa) {                    \
-        if (isa == ISA_AVX512) return &family##_avx512;                   \
-        return isa == ISA_AVX2 ? &family##_avx2 : &family##_portable;     \
+// A family's variants are listed best first, and end with portable C: see variants.c.
+typedef struct {
+    Isa needs;
+    const void *table;
+} Variant;
+
+#define DECLARE_TARGETS(Table, family)                 \
+    extern const Variant family##_variants[];          \
+    static inline const Table *family##_for(Isa isa) { \
+        const Variant *variant = family##_variants;    \
+        while (variant->needs & ~isa) variant++;       \
+        return variant->table;                         \
     }
-#elif defined(__aarch64__)
-#define DECLARE_TARGETS(Table, family)                                \
-    extern const Table family##_portable, family##_neon;              \
-    static inline const Table *family##_for(Isa isa) {                \
-        return isa == ISA_NEON ? &family##_neon : &family##_portable; \
-    }
-#else
-#define DECLARE_TARGETS(Table, family)    \
-    extern const Table family##_portable; \
-    static inline const Table *family##_for(Isa isa) { return (void)isa, &family##_portable; }
-#endif

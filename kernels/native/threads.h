@@ -1,4 +1,4 @@
-// The one thread pool of the process.
+// The process's worker threads, which concurrent calls share.
 #pragma once
 #include <stdint.h>
 
@@ -7,7 +7,12 @@ enum { MAX_THREADS = 256 };
 // `worker` is below the job's thread count, and no two running tasks of a job share one.
 typedef void (*Task)(void *context, int64_t task, int worker);
 
-// Runs tasks 0 to count - 1 on up to `threads` threads, the caller's among them.
-void threads_run(int threads, int64_t count, Task task, void *context);
+// Between these two, the calling thread has a claim on `threads` threads, its own among them. When
+// the claims add up to more than there are cores, all shrink in proportion.
+void threads_begin_call(int threads);
+void threads_end_call(void);
+void threads_set_cores(int cores);
 
-int64_t monotonic_nanoseconds(void);
+// Runs tasks 0 to count - 1 on up to `threads` threads, the caller's among them. They may also run
+// one after another, so none may wait for a later one.
+void threads_run(int threads, int64_t count, Task task, void *context);

@@ -1,14 +1,20 @@
 # The contract between the step loop and the kernels. See docs/architecture.md.
 
 from cpython.object cimport PyObject
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint32_t
 
 
-cdef extern from "cpu.h" nogil:
-    ctypedef enum Isa:
-        ISA_PORTABLE, ISA_AVX2, ISA_AVX512, ISA_NEON
-    enum:
-        CPU_DOT_INT8, CPU_BFLOAT16
+cdef extern from "target.h" nogil:
+    ctypedef uint32_t Isa
+    ctypedef enum Vendor:
+        VENDOR_OTHER, VENDOR_AMD, VENDOR_INTEL
+    ctypedef struct Target:
+        Isa isa
+        int lanes
+        bint has_byte_dot, has_bfloat16
+        Vendor vendor
+        int family
+        int64_t l1_bytes, l2_bytes, l3_bytes
 
 
 cdef extern from "epilogue.h" nogil:
@@ -73,6 +79,8 @@ cdef struct Tensor:
 # The state of one running `session.run`.
 cdef struct Frame:
     int threads
+    # A sample's answer must be the same bits whatever the batch and the thread count.
+    bint deterministic
     const int *terminate
     int64_t *memory_used  # on the heap, because results and numpy's views outlive the call
     int64_t memory_limit
@@ -93,7 +101,8 @@ cdef struct Call:
     const Epilogue *epilogue  # or NULL; set only for operators registered with takes_epilogue
     int64_t scratch_size  # in bytes, set by `prepare`
     char *scratch  # 64-byte aligned, valid during `run`
-    int64_t plan[PLAN_WORDS]  # where `prepare` leaves a struct for `run` to read
+    # Where `prepare` leaves a struct for `run` to read. The build asserts that each one fits.
+    int64_t plan "call_plan"[PLAN_WORDS]
 
 
 cdef class Kernel:
@@ -127,8 +136,9 @@ ctypedef void (*RangeTask)(void *context, int64_t begin, int64_t end, int worker
 
 
 # The machine
-cdef Isa active_isa() noexcept nogil
-cdef int active_extensions() noexcept nogil
+cdef const Target *active_target() noexcept nogil
+cdef Isa active_isa() noexcept nogil  # for choosing a family's table, as in softmax_for(isa)
+cdef int64_t process_id() noexcept nogil
 cdef int64_t now() noexcept nogil  # nanoseconds
 
 # Threads. `worker` is below `call.threads`: use it to divide the scratch space.
@@ -176,7 +186,7 @@ cdef int from_python(Frame *frame, object value, Tensor *tensor) except -1
 cdef object to_python(const Tensor *tensor)  # read-only
 cdef object to_result(const Tensor *tensor)  # the caller's own: shares memory with nothing
 
-# The beginning and the end of a call's use of memory.
+# The beginning and the end of a call's use of memory and of threads.
 cdef int open_account(Frame *frame, int64_t limit) except -1
 cdef void close_account(Frame *frame) noexcept nogil
 

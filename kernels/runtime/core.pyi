@@ -1,10 +1,16 @@
+from types import SimpleNamespace
 from typing import Any
 
 ISA: str
 ISA_NAMES: tuple[str, ...]
 RANK_LIMIT: int
+TARGET: SimpleNamespace
 
 def available_isas() -> list[str]: ...
+def physical_cores() -> int: ...
+def physical_memory() -> int: ...
+def peak_memory() -> int: ...
+def share_cores(count: int) -> None: ...
 
 class Kernel:
     fallback: object

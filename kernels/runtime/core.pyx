@@ -1,4 +1,4 @@
-# distutils: sources = kernels/native/arena.c kernels/native/cpu.c kernels/native/threads.c
+# distutils: sources = kernels/native/arena.c kernels/native/target.c kernels/native/threads.c
 """Tensors, buffers, checked sizes and threads: what every kernel stands on."""
 
 from cpython.buffer cimport PyBuffer_FillInfo
@@ -11,6 +11,7 @@ cimport cython
 cimport numpy as cnp
 
 import os
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -20,13 +21,24 @@ from ortpy._kernels.dtypes import code_of, name_of, numpy_type
 cnp.import_array()
 
 
-cdef extern from "cpu.h" nogil:
-    Isa cpu_best_isa()
-    int cpu_extensions(Isa isa)
+cdef extern from "target.h" nogil:
+    const char *set_name(int number)
+    bint set_is_extension(int number)
+    Isa runnable_sets()
+    Target target_for(int number, bint with_extensions)
+
+cdef extern from "system.h" nogil:
+    int64_t system_nanoseconds()
+    int64_t system_process_id()
+    int system_cores()
+    int64_t system_memory()
+    int64_t system_peak_memory()
 
 cdef extern from "threads.h" nogil:
+    void threads_begin_call(int threads)
+    void threads_end_call()
+    void threads_set_cores(int cores)
     void threads_run(int threads, int64_t count, Task task, void *context)
-    int64_t monotonic_nanoseconds()
 
 cdef extern from "arena.h" nogil:
     ctypedef enum ArenaKind:
@@ -65,36 +77,76 @@ RANK_LIMIT = MAX_RANK
 
 # The machine
 
-ISA_NAMES = ("portable", "avx2", "avx512", "neon")
+cdef list set_names = []
+while set_name(len(set_names)) != NULL:
+    set_names.append(set_name(len(set_names)).decode())
+
+ISA_NAMES = tuple([name for name in set_names if not set_is_extension(set_names.index(name))])
+
+
+cdef list names_in(Isa isa):
+    return [set_names[number] for number in range(len(set_names)) if isa >> number & 1]
 
 
 def available_isas():
-    """The instruction sets that this CPU runs, the best one last."""
-    cdef Isa best = cpu_best_isa()
-    return ["portable", "neon"] if best == ISA_NEON else list(ISA_NAMES[:best + 1])
+    """The instruction sets that this CPU runs, without their extensions, the best one last."""
+    return [name for name in names_in(runnable_sets()) if name in ISA_NAMES]
 
 
-def choose_isa(cap):
+cdef str choose_isa(str cap):
     if cap and cap not in ISA_NAMES:
         raise ImportError(f"ORTPY_ISA is {cap!r}, but must be one of {', '.join(ISA_NAMES)}")
-    return cap if cap in available_isas() else available_isas()[len(available_isas()) - 1]
+    return cap if cap in available_isas() else available_isas().pop()
 
 
 ISA = choose_isa(os.environ.get("ORTPY_ISA", "").strip().lower())
-cdef Isa isa = ISA_NAMES.index(ISA)
-cdef int extensions = cpu_extensions(isa)
+cdef Target target = target_for(set_names.index(ISA), os.environ.get("ORTPY_ISA_EXTENSIONS") != "0")
+
+# Its repr holds all that can make a plan or a packing differ from one machine to the next.
+TARGET = SimpleNamespace(
+    instruction_sets=tuple(names_in(target.isa)),
+    lanes=target.lanes,
+    has_byte_dot=target.has_byte_dot,
+    has_bfloat16=target.has_bfloat16,
+    vendor=("other", "amd", "intel")[<int>target.vendor],
+    family=target.family,
+    l1_bytes=target.l1_bytes,
+    l2_bytes=target.l2_bytes,
+    l3_bytes=target.l3_bytes,
+)
+
+
+cdef const Target *active_target() noexcept nogil:
+    return &target
 
 
 cdef Isa active_isa() noexcept nogil:
-    return isa
+    return target.isa
 
 
-cdef int active_extensions() noexcept nogil:
-    return extensions
+def physical_cores():
+    return system_cores()
+
+
+def physical_memory():
+    return system_memory()
+
+
+def peak_memory():
+    return system_peak_memory()
+
+
+def share_cores(int count):
+    """Tells the pool how many threads concurrent calls may keep busy between them."""
+    threads_set_cores(count)
+
+
+cdef int64_t process_id() noexcept nogil:
+    return system_process_id()
 
 
 cdef int64_t now() noexcept nogil:
-    return monotonic_nanoseconds()
+    return system_nanoseconds()
 
 
 # Threads
@@ -136,7 +188,7 @@ cdef int poll(Frame *frame) except -1 nogil:
     if atomic_read(frame.terminate):
         with gil:
             raise errors.Fail("the run was stopped by RunOptions.terminate")
-    cdef int64_t time = monotonic_nanoseconds()
+    cdef int64_t time = system_nanoseconds()
     if frame.next_signal_check == 0:
         frame.next_signal_check = time + SIGNAL_CHECK_NANOSECONDS
     elif time > frame.next_signal_check:
@@ -219,6 +271,7 @@ cdef int open_account(Frame *frame, int64_t limit) except -1:
     if frame.memory_used == NULL:
         raise MemoryError
     frame.memory_used[0] = CALL_RUNNING
+    threads_begin_call(frame.threads)
     return 0
 
 
@@ -228,6 +281,7 @@ cdef inline void refund(int64_t *account, int64_t size) noexcept nogil:
 
 
 cdef void close_account(Frame *frame) noexcept nogil:
+    threads_end_call()
     refund(frame.memory_used, CALL_RUNNING)
     arena_settle()
 

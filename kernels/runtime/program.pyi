@@ -6,6 +6,7 @@ from ortpy._kernels.runtime.core import Kernel
 NO_OPERAND: int
 
 def constant_operand(index: int) -> int: ...
+def adopt_main_thread() -> None: ...
 
 class StepFailure(Exception): ...
 
@@ -33,6 +34,7 @@ class Program:
         terminate: Flag | None = None,
         memory_limit: int = ...,
         observer: Callable[[Any, Kernel, int, int, list[Any], list[Any]], None] | None = None,
+        deterministic: bool = False,
     ) -> list[Any]: ...
 
 class NumpyKernel(Kernel):

@@ -9,7 +9,6 @@ from ortpy._kernels.runtime.core cimport (
     poll, release, retain, set_shape, to_python, to_result,
 )
 
-import os
 import threading
 from collections import Counter
 
@@ -62,13 +61,10 @@ cdef Flag NEVER = Flag()
 cdef unsigned long main_thread = threading.main_thread().ident
 
 
-def _adopt_main_thread():
+def adopt_main_thread():
     """The thread that forks becomes the child's main one."""
     global main_thread
     main_thread = PyThread_get_thread_ident()
-
-
-os.register_at_fork(after_in_child=_adopt_main_thread)
 
 
 cdef Tensor *empty_tensors(int count) except NULL nogil:
@@ -289,7 +285,7 @@ cdef class Program:
         return 0
 
     def run(self, list arguments, int threads=1, Flag terminate=None,
-            int64_t memory_limit=INT64_MAX, observer=None):
+            int64_t memory_limit=INT64_MAX, observer=None, bint deterministic=False):
         """Returns every result. An exception in a step arrives wrapped in a StepFailure.
 
         `observer(label, kernel, start_ns, end_ns, inputs, outputs)` is called after each step, in
@@ -302,6 +298,7 @@ cdef class Program:
             )
         strings, trail = [], []
         frame.threads = max(1, min(threads, <int>MAX_THREADS))
+        frame.deterministic = deterministic
         frame.terminate = &(NEVER if terminate is None else terminate).raised
         # Python handles signals on its main thread alone.
         frame.next_signal_check = 0 if PyThread_get_thread_ident() == main_thread else INT64_MAX

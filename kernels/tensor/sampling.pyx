@@ -5,11 +5,11 @@ from libc.float cimport DBL_MAX
 from libc.math cimport M_PI, cos, exp, log, nextafter, nextafterf, sin, sqrt
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
-from posix.unistd cimport getpid
 
 from ortpy._kernels.runtime.core cimport (
     FLOAT32, FLOAT64, INT64, MAX_RANK, Call, Isa, Kernel, Tensor, active_isa, ceil_div,
-    checked_product, expect_rank, expect_type, parallel_ranges, read_integers, set_shape,
+    checked_product, expect_rank, expect_type, parallel_ranges, process_id, read_integers,
+    set_shape,
 )
 
 import os
@@ -61,7 +61,7 @@ cdef class Sampler(Kernel):
 
     cdef uint64_t next_stream(self) noexcept nogil:
         # Forked processes inherit the key, and must not all draw the same noise.
-        cdef uint64_t key = self.key if self.is_seeded else bits_at(self.key, getpid())
+        cdef uint64_t key = self.key if self.is_seeded else bits_at(self.key, process_id())
         return bits_at(key, count_up(&self.runs))
 
 

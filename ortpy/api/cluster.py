@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import pickle
 import threading
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ from ortpy.api.feeds import without_loss
 from ortpy.api.metadata import NodeArg
 from ortpy.errors import InvalidArgument
 from ortpy.runtime.constant import Array
+from ortpy.runtime.system import after_fork
 from ortpy.session import InferenceSession
 
 KEPT_SESSIONS = 4  # in each worker process
@@ -30,7 +30,7 @@ def _renew_lock() -> None:
     _loading = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_renew_lock)
+after_fork(_renew_lock)
 
 
 class Job(NamedTuple):

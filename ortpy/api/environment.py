@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ortpy._kernels.runtime.core import ISA
-from ortpy.runtime.machine import default_threads
+from ortpy.runtime.system import threads_for
 from ortpy.version import VERSION
 
 CPU_PROVIDER = "CPUExecutionProvider"
@@ -28,7 +28,7 @@ def set_global_thread_pool_sizes(
 
 def thread_count(asked: int, *, is_per_session: bool) -> int:
     own = max(asked, 0) if is_per_session or not _global_threads else 0
-    return own or _global_threads or default_threads()
+    return threads_for(own or _global_threads)
 
 
 def get_available_providers() -> list[str]:

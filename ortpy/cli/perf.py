@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import os
-import resource
 import sys
 import threading
 import time
@@ -24,6 +23,7 @@ from ortpy.cli.inputs import gather_feeds, open_session
 from ortpy.cli.terminal import Progress, byte_size, say, say_table, to_json
 from ortpy.dropin import real_package
 from ortpy.errors import Fail, InvalidArgument
+from ortpy.runtime.system import peak_memory
 
 MAX_CONCURRENT = 1024
 PERCENTILES = {"p50": 50, "p90": 90, "p95": 95, "p99": 99, "p999": 99.9}
@@ -68,11 +68,10 @@ def main(args: Namespace) -> int:
     session, creation = _timed(lambda: open_session(args, options))
     feeds = gather_feeds(session, args)
     outputs, figures = _measure("ortpy", session, creation, feeds, args)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     report = {
         "threads": session._threads,
         "instruction_set": ISA,
-        "peak_memory_bytes": peak if sys.platform == "darwin" else peak * 1024,
+        "peak_memory_bytes": peak_memory(),
         "profile": session.end_profiling() or None,
         "ortpy": figures,
     }

@@ -20,8 +20,8 @@ from ortpy.errors import Fail
 from ortpy.options import SessionOptions
 from ortpy.runtime.build import build
 from ortpy.runtime.labels import Label, as_model_errors, explain
-from ortpy.runtime.machine import usable_memory
 from ortpy.runtime.settings import Tuning
+from ortpy.runtime.system import usable_memory
 
 
 class Stepper:

@@ -14,6 +14,7 @@ import numpy as np
 
 from ortpy.errors import Fail, InvalidGraph, InvalidProtobuf, NoSuchFile
 from ortpy.runtime.constant import Array
+from ortpy.runtime.system import open_for_reading, read_at
 
 ALIGNMENT = 64
 
@@ -89,22 +90,20 @@ class FileStore(Store):
     def read_into(self, buffer: memoryview, offset: int) -> None:
         descriptor = _open(self.stamp.path)[0] if self.descriptor is None else self.descriptor
         try:
-            # One call reads at most 2 GB.
-            while buffer and (count := os.preadv(descriptor, [buffer[: 1 << 30]], offset)):
-                buffer, offset = buffer[count:], offset + count
+            is_whole = read_at(descriptor, buffer, offset)
             stamp = Stamp.of(self.stamp.path, os.fstat(descriptor))
         except OSError as error:
             raise Fail(f"cannot read {self.name}: {error.strerror}") from None
         finally:
             if self.descriptor is None:
                 os.close(descriptor)
-        if buffer or stamp != self.stamp:
+        if not is_whole or stamp != self.stamp:
             raise Fail(f"{self.name} has changed since the model was opened")
 
 
 def _open(path: str) -> tuple[int, Stamp]:
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe would block
+        descriptor = open_for_reading(path)
     except (FileNotFoundError, NotADirectoryError):
         kind = "is a link to a file that does not exist" if os.path.islink(path) else ""
         raise NoSuchFile(f"'{path}' {kind or 'does not exist'}") from None

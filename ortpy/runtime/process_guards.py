@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import gc
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from ortpy.runtime.system import around_fork
 
 FORK_PATIENCE_S = 10  # in case the load is itself waiting for the thread that forks
 
@@ -55,6 +56,4 @@ def _forget_loads() -> None:
     _gate.release()
 
 
-os.register_at_fork(
-    before=_await_loads, after_in_parent=_gate.release, after_in_child=_forget_loads
-)
+around_fork(before=_await_loads, in_parent=_gate.release, in_child=_forget_loads)

@@ -11,7 +11,7 @@ import pytest
 from support import assert_same, build, f32, i64, load, rand, steps
 
 import ortpy
-from ortpy.runtime.machine import cpu_quota
+from ortpy.runtime.system import cpu_quota
 
 X, W = rand(3, 8), rand(8, 4)
 ENDLESS = """y = Loop<body = turn (int64 i, bool go, float[1] a) => (bool on, float[1] b) {

@@ -1,6 +1,7 @@
 // Several callers use the thread pool and the arena at once. Built with ThreadSanitizer.
 #include <assert.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,7 +10,7 @@
 #include "arena.h"
 #include "threads.h"
 
-enum { CALLERS = 4, ROUNDS = 1500, MOST_THREADS = 6, MOST_TASKS = 200, HELD = 8 };
+enum { CALLERS = 4, ROUNDS = 600, MOST_THREADS = 12, MOST_TASKS = 200, HELD = 8 };
 
 // Nothing here is atomic: the pool alone must order the accesses.
 typedef struct {
@@ -64,7 +65,11 @@ static void *call(void *argument) {
     Block held[HELD] = {0};
     for (int round = 1; round <= ROUNDS; round++) {
         int threads = 1 + rand_r(&seed) % MOST_THREADS;
-        run_job(threads, rand_r(&seed) % MOST_TASKS, round, round % 7 == 0);
+        if (round % 50 == 0) threads_set_cores(1 + rand_r(&seed) % (CALLERS * MOST_THREADS));
+        threads_begin_call(threads);
+        for (int job = 0; job < 3; job++)
+            run_job(threads, rand_r(&seed) % MOST_TASKS, round, round % 7 == 0);
+        threads_end_call();
         int slot = rand_r(&seed) % HELD;
         size_t bytes = round % 300 == 0 ? 70 << 20 : 1 + rand_r(&seed) % 100000;
         exchange(&held[slot], slot % 2 ? ARENA_WEIGHTS : ARENA_ACTIVATIONS, bytes, (char)round);
@@ -74,10 +79,60 @@ static void *call(void *argument) {
     return NULL;
 }
 
+// Tasks that end only once `expected` of them are running at the same time.
+typedef struct {
+    atomic_int arrived;
+    int expected;
+} Meeting;
+
+static void meet(void *context, int64_t task, int worker) {
+    Meeting *meeting = context;
+    (void)task, (void)worker, meeting->arrived++;
+    while (meeting->arrived < meeting->expected) usleep(100);
+}
+
+static void *call_with_four_threads(void *meeting) {
+    threads_run(4, 4, meet, meeting);
+    return NULL;
+}
+
+static void note_worker(void *highest, int64_t task, int worker) {
+    if ((void)task, worker > *(atomic_int *)highest) *(atomic_int *)highest = worker;
+    usleep(200);
+}
+
+static void *call_beside_another(void *highest) {
+    threads_run(8, 200, note_worker, highest);
+    return NULL;
+}
+
+static void share_the_cores(void) {
+    pthread_t other;
+    threads_set_cores(8);
+    Meeting of_two_calls = {0, 8}, of_one_call = {0, MOST_THREADS};
+    pthread_create(&other, NULL, call_with_four_threads, &of_two_calls);
+    call_with_four_threads(&of_two_calls);
+    pthread_join(other, NULL);
+
+    // Two calls that each ask for all eight cores get four.
+    atomic_int highest = 0;
+    threads_begin_call(8);
+    pthread_create(&other, NULL, call_beside_another, &highest);
+    pthread_join(other, NULL);
+    threads_end_call();
+    assert(highest > 0 && highest < 4);
+
+    // Alone again, a call takes over the workers of idle teams, and wakes every one.
+    usleep(20000);
+    threads_run(MOST_THREADS, MOST_THREADS, meet, &of_one_call);
+}
+
 int main(void) {
+    share_the_cores();
     pthread_t callers[CALLERS];
     for (size_t i = 0; i < CALLERS; i++) pthread_create(&callers[i], NULL, call, (void *)i);
     for (size_t i = 0; i < CALLERS; i++) pthread_join(callers[i], NULL);
-    call((void *)CALLERS);  // alone, so that every job gets the pool
+    call((void *)CALLERS);
+    run_job(3, 200000, 1, 0);  // more tasks than one batch holds
     puts("finished");
 }

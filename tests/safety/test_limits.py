@@ -8,7 +8,7 @@ from support import assert_same, build, f32, i64, load, rand, steps
 
 import ortpy
 from ortpy.compiler.graph import reader
-from ortpy.runtime.machine import memory_quota
+from ortpy.runtime.system import memory_quota
 
 
 def limited(model, limit):

@@ -6,7 +6,10 @@ import subprocess
 from pathlib import Path
 
 NATIVE = Path(__file__).parents[2] / "kernels" / "native"
-SOURCES = [Path(__file__).with_name("pool_harness.c"), NATIVE / "threads.c", NATIVE / "arena.c"]
+SOURCES = [
+    Path(__file__).with_name("pool_harness.c"),
+    *(NATIVE / f"{name}.c" for name in ("threads", "arena", "system_posix")),
+]
 
 
 def run_harness(folder, *flags):

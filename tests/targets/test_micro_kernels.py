@@ -1,51 +1,59 @@
-"""Runs the C tests in micro/ on this CPU's targets, and on NEON under an emulator."""
+"""Runs the C tests in micro/ on this CPU's instruction sets, and on Arm's under an emulator."""
 
 import os
-import platform
 import shutil
 
 import pytest
-from targets.toolchain import NATIVE, Toolchain
+from targets.toolchain import HOST, NATIVE, ROOT, TESTS, Toolchain
 
 from ortpy._kernels.runtime.core import available_isas
 
-pytest.importorskip("Cython", reason="the flags come from setup.py, which needs Cython")
-
-HOST = platform.machine().replace("arm64", "aarch64")
 CROSS_COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
-FAMILIES = sorted(source.stem for source in NATIVE.glob("micro/*.c"))
+FAMILIES = sorted(source.stem for source in (ROOT / NATIVE).glob("micro/*.c"))
 ALSO_LINKED = {
     "attention_int16": ["attention"],
     "gemm_bfloat16": ["gemm"],
     "inner_product": ["gemm"],
 }
+# Each set runs on a CPU that lacks the later ones, so it cannot lean on them unnoticed.
+ARM_CPUS = {
+    "portable": "cortex-a53",
+    "neon": "cortex-a53",
+    "neondot": "neoverse-n1",
+    "neoni8mm": "max",
+    "neonbf16": "max",
+}
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
+def host():
+    return Toolchain()
+
+
+@pytest.fixture(scope="module")
 def arm():
     if HOST == "aarch64":
         pytest.skip("NEON runs natively here")
     if missing := [tool for tool in (CROSS_COMPILER, EMULATOR) if not shutil.which(tool)]:
         refuse = pytest.fail if os.environ.get("ORTPY_REQUIRE_NEON") else pytest.skip
         refuse(f"no {missing[0]}: install gcc-aarch64-linux-gnu, libc6-dev-arm64-cross, qemu-user")
-    return Toolchain("aarch64", CROSS_COMPILER, [EMULATOR])
+    # Nobody reads a cross-compiler's warnings otherwise.
+    return Toolchain("aarch64", f"{CROSS_COMPILER} -Werror", [EMULATOR])
 
 
 def linked(toolchain, family, folder):
-    toolchain.link(folder / family, family, [family, *ALSO_LINKED.get(family, [])])
-    return folder / family
+    sources = [TESTS / f"{family}.c", TESTS / "harness.c"]
+    return toolchain.link(folder / family, sources, [family, *ALSO_LINKED.get(family, [])])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_on_this_cpu(family, tmp_path):
-    host = Toolchain(HOST, os.environ.get("CC", "cc"))
-    passed = host.run(linked(host, family, tmp_path), host.targets(family))
+def test_on_this_cpu(family, host, tmp_path):
+    passed = host.run(linked(host, family, tmp_path), host.sets(family))
     assert set(available_isas()) <= set(passed)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_neon_under_emulation(family, arm, tmp_path):
-    program, targets = linked(arm, family, tmp_path), list(arm.targets(family))
-    # The first of these CPUs lacks the dot product, so plain NEON cannot lean on it unnoticed.
-    assert arm.run(program, targets, "-cpu", "cortex-a53") == ["portable", "neon"]
-    assert arm.run(program, targets[2:], "-cpu", "neoverse-n1") == targets[2:]
+    program = linked(arm, family, tmp_path)
+    for name in arm.sets(family):
+        assert arm.run(program, [name], "-cpu", ARM_CPUS[name]) == [name]

@@ -6,7 +6,7 @@
 // Keys and values are rounded ATTENTION_KEYS at a time, when first needed, and kept for the head's
 // other tiles. A run that holds NaN, infinity or extreme sizes is left to the float products.
 #pragma once
-#include "../integer_targets.h"
+#include "../targets.h"
 #include "attention.h"
 
 enum { INT16_MAX_DEPTH = 4096 };  // beyond it, rounding could take a norm past its limit
@@ -50,4 +50,4 @@ typedef struct Int16AttentionOps {
                float *sums, const float *carry, float *scratch, Fetcher *);
 } Int16AttentionOps;
 
-DECLARE_INTEGER_TARGETS(Int16AttentionOps, attention_int16)
+DECLARE_TARGETS(Int16AttentionOps, attention_int16)

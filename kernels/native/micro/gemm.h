@@ -60,13 +60,5 @@ typedef struct {
     void (*round)(uint16_t *to, const float *from, int64_t count);
 } Bfloat16Ops;
 
-DECLARE_TARGETS(Bfloat16Ops, gemm_bfloat16)
-
 // Without the CPU's instructions the arithmetic is emulated: slowly, but so that it can be tested.
-static inline const Bfloat16Ops *gemm_bfloat16_with(Isa isa, int extensions) {
-#if defined(__x86_64__)
-    extern const Bfloat16Ops gemm_bfloat16_avx512bf16;
-    if (extensions & CPU_BFLOAT16) return &gemm_bfloat16_avx512bf16;
-#endif
-    return (void)extensions, gemm_bfloat16_for(isa);
-}
+DECLARE_TARGETS(Bfloat16Ops, gemm_bfloat16)

@@ -6,7 +6,7 @@
 // two int16 on targets that do not multiply bytes; activations are then widened too.
 #pragma once
 #include "../epilogue.h"
-#include "../integer_targets.h"
+#include "../targets.h"
 #include "../quant_range.h"
 
 // A panel with an excess reads runs in pieces of EXCESS_WINDOW bytes. For each such piece of each
@@ -88,4 +88,4 @@ typedef struct {
     void (*pack_quickly)(const PanelSource *source, char *panel, int32_t *sums);
 } IntegerGemmOps;
 
-DECLARE_INTEGER_TARGETS(IntegerGemmOps, integer_gemm)
+DECLARE_TARGETS(IntegerGemmOps, integer_gemm)

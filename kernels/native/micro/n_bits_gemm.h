@@ -4,7 +4,7 @@
 // zero points (if any) lie from the middle value, then a 32-bit word for each column in each step.
 #pragma once
 #include "../epilogue.h"
-#include "../integer_targets.h"
+#include "../targets.h"
 
 typedef enum { FACTORS_FLOAT32, FACTORS_FLOAT16, FACTORS_BFLOAT16 } FactorType;
 
@@ -48,4 +48,4 @@ typedef struct {
                    int64_t columns);
 } NBitsGemmOps;
 
-DECLARE_INTEGER_TARGETS(NBitsGemmOps, n_bits_gemm)
+DECLARE_TARGETS(NBitsGemmOps, n_bits_gemm)

@@ -13,7 +13,7 @@
 //   int8   Each ROTATED values of both operands go through a Hadamard transform, which keeps their
 //          dot product and spreads an outlier over all of them. Blocks are scaled by their peaks.
 #pragma once
-#include "../integer_targets.h"
+#include "../targets.h"
 #include "gemm.h"
 
 // Blocks are multiples of ROTATED long. The last may be shorter, and is filled up with zeros: to a
@@ -95,4 +95,4 @@ typedef struct {
     ScaledKernels int16, int8;
 } ScaledGemmOps;
 
-DECLARE_INTEGER_TARGETS(ScaledGemmOps, scaled_gemm)
+DECLARE_TARGETS(ScaledGemmOps, scaled_gemm)

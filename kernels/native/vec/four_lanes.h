@@ -6,13 +6,21 @@ typedef float vf __attribute__((vector_size(16)));
 typedef int32_t vi __attribute__((vector_size(16)));
 typedef vi vmask;
 
+// For what takes many instructions in portable C. Inlined into every tile, it would take longer to
+// compile than the faster targets do.
+#if defined(TARGET_PORTABLE)
+#define BULKY static __attribute__((noinline, unused))
+#else
+#define BULKY INLINE
+#endif
+
 INLINE vf vf_set(float x) { return (vf){x, x, x, x}; }
 
-INLINE vf vf_load_n(const float *p, int n) {
+BULKY vf vf_load_n(const float *p, int n) {
     return (vf){n > 0 ? p[0] : 0, n > 1 ? p[1] : 0, n > 2 ? p[2] : 0, n > 3 ? p[3] : 0};
 }
 
-INLINE void vf_store_n(float *p, vf v, int n) {
+BULKY void vf_store_n(float *p, vf v, int n) {
     UNROLLED_FOR (int i = 0; i < LANES; i++)
         if (i < n) p[i] = v[i];
 }

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
-from ortpy._kernels.runtime.core import ISA as TARGET
+from ortpy._kernels.runtime.core import TARGET
 from ortpy.runtime.cache.folder import DIGEST, Folder
 from ortpy.runtime.constant import Array
 from ortpy.runtime.model_files import FileStore, MemoryStore, Store

@@ -131,7 +131,7 @@ static void test_rotate(const AttentionOps *ops, int pairs, int doubled, int int
     }
 }
 
-void test_target(Isa isa, int extensions) {
+void test_target(Isa isa) {
     const AttentionOps *ops = attention_for(isa);
     EACH (r, ops->tile_rows)
         EACH (repeat, 3) test_block(ops, 1, r + 1, pick(1, 35));

@@ -109,9 +109,9 @@ static void test_run(const Int16AttentionOps *ops, int lanes, int vectors, int d
     test_scores(&c, is_finite), test_mix(&c, is_finite);
 }
 
-void test_target(Isa isa, int extensions) {
+void test_target(Isa isa) {
     const AttentionOps *floats = attention_for(isa);
     EACH (d, 70)
-        test_run(attention_int16_with(isa, extensions), floats->lanes,
+        test_run(attention_int16_for(isa), floats->lanes,
                  1 + d % (floats->tile_rows / floats->lanes), d + 1);
 }

@@ -66,7 +66,7 @@ static void test_state_product(const CellOps *ops, int columns, int depth) {
     }
 }
 
-void test_target(Isa isa, int extensions) {
+void test_target(Isa isa) {
     const CellOps *ops = cells_for(isa);
     EACH (n, 35)
         EACH (is_usual, 2) test_gates(ops, n + 1, is_usual);

@@ -26,7 +26,7 @@ static void test_plane(void move(const Plane *), int rows, int columns, int byte
     EXPECT(memcmp(p.target, want, size) == 0);
 }
 
-void test_target(Isa isa, int extensions) {
+void test_target(Isa isa) {
     const CopyOps *ops = copy_for(isa);
     for (int bytes = 1; bytes <= 8; bytes *= 2)
         for (int columns = 1; columns <= 35; columns++) {

@@ -63,7 +63,7 @@ static void test_line(const DepthwiseOps *ops, Kind kind, int groups, int taps, 
     expect_all_near(d.output, want, pixels * channels, 5e-5);
 }
 
-void test_target(Isa isa, int extensions) {
+void test_target(Isa isa) {
     const DepthwiseOps *ops = depthwise_for(isa);
     EACH (g, 35)
         EACH (s, 3) {

@@ -53,7 +53,7 @@ static void test_narrow_format(const GemmOps *ops, Format format, int count) {
     EXPECT(!ops->is_exact(values, count, format));
 }
 
-void test_target(Isa isa, int extensions) {
+void test_target(Isa isa) {
     const GemmOps *ops = gemm_for(isa);
     const int widest = ops->lanes * ops->max_vectors;
     for (int columns = 1; columns <= widest; columns++) {

@@ -16,8 +16,8 @@ static void fill_with_pairs(const Bfloat16Ops *ops, const void *pairs, int64_t c
         expect_within(bfloat16_to_float(halves[i]), values[i], fabs(values[i]) / 256);
 }
 
-void test_target(Isa isa, int extensions) {
-    const Bfloat16Ops *ops = gemm_bfloat16_with(isa, extensions);
+void test_target(Isa isa) {
+    const Bfloat16Ops *ops = gemm_bfloat16_for(isa);
     const int lanes = gemm_for(isa)->lanes, widest = lanes * gemm_for(isa)->max_vectors;
     for (int columns = 1; columns <= widest; columns++)
         for (int rows = 1; rows <= MOST_ROWS; rows++) {

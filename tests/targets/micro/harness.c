@@ -9,24 +9,6 @@
 
 enum { SLOTS = 24, SLOT_SIZE = 1 << 20, GUARD_SIZE = 1 << 16 };
 
-static const struct {
-    const char *name;
-    Isa isa;
-    int extensions;
-} TARGETS[] = {
-    {"portable", ISA_PORTABLE, 0},
-#if defined(__x86_64__)
-    {"avx2", ISA_AVX2, 0},
-    {"avxvnni", ISA_AVX2, CPU_DOT_INT8},
-    {"avx512", ISA_AVX512, 0},
-    {"avx512vnni", ISA_AVX512, CPU_DOT_INT8},
-    {"avx512bf16", ISA_AVX512, CPU_DOT_INT8 | CPU_BFLOAT16},
-#elif defined(__aarch64__)
-    {"neon", ISA_NEON, 0},
-    {"neondot", ISA_NEON, CPU_DOT_INT8},
-#endif
-};
-
 static char *slots[SLOTS], case_name[200];
 static const char *target_name;
 static int slots_used, guards_start;
@@ -120,14 +102,10 @@ int main(int count, char **names) {
     map_slots();
     signal(SIGSEGV, on_fault), signal(SIGBUS, on_fault), signal(SIGILL, on_fault);
     for (int i = 1; i < count; i++)
-        EACH (t, COUNT(TARGETS)) {
-            const Isa isa = TARGETS[t].isa;
-            const int extensions = TARGETS[t].extensions;
-            target_name = TARGETS[t].name;
-            if (strcmp(names[i], target_name) || isa > cpu_best_isa() ||
-                extensions & ~cpu_extensions(isa))
-                continue;
-            for (guards_start = 0; guards_start < 2; guards_start++) test_target(isa, extensions);
+        for (int set = 0; (target_name = set_name(set)); set++) {
+            if (strcmp(names[i], target_name) || !(runnable_sets() >> set & 1)) continue;
+            for (guards_start = 0; guards_start < 2; guards_start++)
+                test_target(set_with_ancestors(set));
             puts(target_name);
         }
     return 0;

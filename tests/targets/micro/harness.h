@@ -5,9 +5,9 @@
 #include <stdint.h>
 #include <string.h>
 
-#include "cpu.h"
+#include "target.h"
 
-void test_target(Isa isa, int extensions);
+void test_target(Isa isa);
 
 // Names what follows in any report of a failure, and takes back all buffers.
 void start_case(const char *format, ...) __attribute__((format(printf, 1, 2)));

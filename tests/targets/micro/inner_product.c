@@ -62,7 +62,7 @@ static void test_widen(const InnerProductOps *ops, int width, int stride) {
                           bfloat16_to_float(halves[k * stride + n]), 0);
 }
 
-void test_target(Isa isa, int extensions) {
+void test_target(Isa isa) {
     const InnerProductOps *ops = inner_product_for(isa);
     const int lanes = gemm_for(isa)->lanes, widest = lanes * gemm_for(isa)->max_vectors;
     (void)extensions;

@@ -216,8 +216,8 @@ static void test_winograd(const IntegerGemmOps *ops, int columns) {
             }
 }
 
-void test_target(Isa isa, int extensions) {
-    const IntegerGemmOps *ops = integer_gemm_with(isa, extensions);
+void test_target(Isa isa) {
+    const IntegerGemmOps *ops = integer_gemm_for(isa);
     EACH (n, ops->panel_width) {
         EACH (r, MOST_ROWS) test_dense(ops, r + 1, n + 1), test_depthwise(ops, r + 1, n + 1);
         test_winograd(ops, n + 1), test_packing(ops, pick(1, MOST_ROWS), n + 1);

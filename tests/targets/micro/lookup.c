@@ -34,7 +34,7 @@ static void test_indices(const LookupOps *ops, int count, int bytes, int is_wide
     EXPECT(ops->scatter(&scatter, &lookup, &bad) == 1);
 }
 
-void test_target(Isa isa, int extensions) {
+void test_target(Isa isa) {
     EACH (n, LONGEST)
         EACH (is_wide, 2) {
             EACH (power, 4) test_indices(lookup_for(isa), n + 1, 1 << power, is_wide);

@@ -83,8 +83,8 @@ static void test_product(const NBitsGemmOps *ops, int rows, int columns, int bit
         EACH (n, columns) EXPECT(expanded[k * columns + n] == weights[k * width + n]);
 }
 
-void test_target(Isa isa, int extensions) {
-    const NBitsGemmOps *ops = n_bits_gemm_with(isa, extensions);
+void test_target(Isa isa) {
+    const NBitsGemmOps *ops = n_bits_gemm_for(isa);
     for (int bits = 4; bits <= 8; bits += 4)
         EACH (r, 4 * ops->tile_rows)
             EACH (n, ops->panel_width) {

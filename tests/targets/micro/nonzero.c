@@ -2,7 +2,7 @@
 
 #include "harness.h"
 
-void test_target(Isa isa, int extensions) {
+void test_target(Isa isa) {
     for (int bytes = 1; bytes <= 8; bytes *= 2)
         for (int count = 1; count <= LONGEST; count++) {
             start_case("%d elements of %d bytes", count, bytes);

@@ -61,7 +61,7 @@ static void test_matrix(const NormOps *ops, int rows, int length) {
         }
 }
 
-void test_target(Isa isa, int extensions) {
+void test_target(Isa isa) {
     EACH (r, MAX_NORM_ROWS)
         EACH (c, LONGEST) test_matrix(norm_for(isa), r + 1, c + 1);
 }

@@ -2,7 +2,7 @@
 
 #include "harness.h"
 
-void test_target(Isa isa, int extensions) {
+void test_target(Isa isa) {
     const int half = NORMAL_BLOCK / 2;
     for (int repeat = 0; repeat < 20; repeat++) {
         start_case("block %d", repeat);

@@ -201,7 +201,7 @@ static void test_booleans(const PointwiseOps *ops, int count) {
     EACH (i, count) EXPECT(views[1].data[i] == !!flags[i] && back[i] == !!flags[i]);
 }
 
-void test_target(Isa isa, int extensions) {
+void test_target(Isa isa) {
     const PointwiseOps *ops = pointwise_for(isa);
     EACH (i, COUNT(INSTRUCTIONS))
         EACH (c, 35) test_instruction(find(ops, INSTRUCTIONS[i].name), i, c + 1);

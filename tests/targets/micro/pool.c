@@ -59,7 +59,7 @@ static void test_lrn(const PoolOps *ops, int channels, float beta) {
         }
 }
 
-void test_target(Isa isa, int extensions) {
+void test_target(Isa isa) {
     EACH (c, LONGEST) {
         EACH (kind, KINDS) test_pool(pool_for(isa), kind, c + 1);
         EACH (quarters, 4) test_lrn(pool_for(isa), c + 1, (quarters + 1) / 4.0f);

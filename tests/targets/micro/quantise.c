@@ -54,12 +54,11 @@ static void test_bytes(const QuantiseOps *ops, int n, int flip) {
     ops->add(a, flip, b, y, n, &sum);
     EACH (i, n) {
         const double exact = (a[i] ^ flip) * 0.75 + (b[i] ^ sum.second_flip) * 0.625 + sum.offset;
-        EXPECT((y[i] ^ bounds.flip) ==
-               clamp(rint(exact) + bounds.zero, bounds.low, bounds.high));
+        EXPECT((y[i] ^ bounds.flip) == clamp(rint(exact) + bounds.zero, bounds.low, bounds.high));
     }
 }
 
-void test_target(Isa isa, int extensions) {
+void test_target(Isa isa) {
     EACH (n, 2 * LONGEST)
         EACH (is_signed, 2) {
             test_conversions(quantise_for(isa), n + 1, is_signed * 0x80);

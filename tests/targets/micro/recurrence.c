@@ -28,7 +28,7 @@ static void test_step(const RecurrenceOps *ops, int by_value, int keys, int valu
     expect_all_near(s.state, want, keys * values, 1e-5);
 }
 
-void test_target(Isa isa, int extensions) {
+void test_target(Isa isa) {
     const RecurrenceOps *ops = recurrence_for(isa);
     for (int n = 1; n <= LONGEST; n++) {
         test_step(ops, 0, pick(1, 20), n), test_step(ops, 1, n, pick(1, 20));

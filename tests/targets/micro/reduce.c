@@ -55,7 +55,7 @@ static void test_matrix(const ReduceOps *ops, int rows, int columns) {
     EACH (c, columns) expect_near(by_column[c], log(sqrt(before[c] / 3)), 1e-6);
 }
 
-void test_target(Isa isa, int extensions) {
+void test_target(Isa isa) {
     EACH (c, LONGEST)
         test_matrix(reduce_for(isa), pick(1, 4), c + 1),
             test_matrix(reduce_for(isa), pick(5, 35), c + 1);

@@ -47,7 +47,7 @@ static void test_pixels(const ResampleOps *ops, int pixels, int inner) {
     EACH (o, pixels) EXPECT(memcmp(to + o * size, from + indices[o] * size, size) == 0);
 }
 
-void test_target(Isa isa, int extensions) {
+void test_target(Isa isa) {
     const ResampleOps *ops = resample_for(isa);
     EACH (n, LONGEST) {
         EACH (adds, 2) test_rows(ops, n + 1, adds);

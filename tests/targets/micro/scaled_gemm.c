@@ -230,8 +230,8 @@ static void test_energies(const ScaledGemmOps *ops) {
     EXPECT(!ops->add_energies(&floats, energies));
 }
 
-void test_target(Isa isa, int extensions) {
-    const ScaledGemmOps *ops = scaled_gemm_with(isa, extensions);
+void test_target(Isa isa) {
+    const ScaledGemmOps *ops = scaled_gemm_for(isa);
     for (int bits = 8; bits <= 16; bits += 8) {
         EACH (vector, ops->max_vectors)
             EACH (row, MOST_ROWS)

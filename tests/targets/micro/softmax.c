@@ -27,7 +27,7 @@ static void test_matrix(const SoftmaxOps *ops, int rows, int columns, int by_row
     expect_all_near(y, want, size, 2e-6);
 }
 
-void test_target(Isa isa, int extensions) {
+void test_target(Isa isa) {
     EACH (c, LONGEST)
         EACH (by_rows, 2)
             EACH (logarithm, 2)

@@ -15,7 +15,7 @@ static double similarity(const SupportVectors *v, const float *x, int64_t vector
     return v->kind == SVM_POLY ? pow(product, v->degree) : tanh(product);
 }
 
-void test_target(Isa isa, int extensions) {
+void test_target(Isa isa) {
     const SupportVectorOps *ops = support_vectors_for(isa);
     for (int trial = 0; trial < 200; trial++) {
         const int rows = pick(1, SVM_ROWS), features = pick(1, 9), panels = pick(1, 3);

@@ -26,7 +26,7 @@ DEFINE_TEST(double, REALS, SMALL)
 DEFINE_TEST(uint32_t, WHOLES_32, )
 DEFINE_TEST(uint64_t, WHOLES_64, )
 
-void test_target(Isa isa, int extensions) {
+void test_target(Isa isa) {
     const TypedGemmOps *ops = typed_gemm_for(isa);
     EACH (n, LONGEST)
         EACH (way, 3) {

@@ -109,7 +109,7 @@ static void test_keys(int rows, int columns) {
     EACH (i, KEYS_IN_A_MASK) EXPECT((mask >> i & 1) == (i < count && end[i] < keys[0]));
 }
 
-void test_target(Isa isa, int extensions) {
+void test_target(Isa isa) {
     ops = typed_lines_for(isa);
     EACH (columns, LONGEST) {
         const int rows = pick(0, 19);

@@ -118,7 +118,7 @@ static void test_integers(struct Integer type, int count) {
     EXPECT(find("Div", type.dtype)(y, (const void *[]){as, y, as}, count));
 }
 
-void test_target(Isa isa, int extensions) {
+void test_target(Isa isa) {
     ops = typed_loops_for(isa);
     EACH (count, LONGEST) {
         test_functions(count + 1);

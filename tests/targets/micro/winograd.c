@@ -124,7 +124,7 @@ static void test_evenness(const WinogradOps *ops, Form form, int channels, int p
     expect_near(is_even, isfinite(odd) && (fabsf(odd) < MAX_CONTRAST || all_see_it), 0);
 }
 
-void test_target(Isa isa, int extensions) {
+void test_target(Isa isa) {
     static const float odd[] = {0, -9, -1e4f, INFINITY, NAN};
     EACH (f, COUNT(FORMS))
         EACH (pixel, FORMS[f].points * (FORMS[f].is_square ? FORMS[f].points : 1))
