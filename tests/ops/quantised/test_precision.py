@@ -107,7 +107,8 @@ def test_a_row_does_not_depend_on_its_batch(precision):
 def test_channels_may_come_in_any_units(precision):
     units = f32(10.0 ** np.linspace(-5, 5, 256))
     feeds, consts = {"x": rand(20, 256) * units}, {"w": rand(256, 64) / units[:, None]}
-    assert error(*both(precision, "y = MatMul(x, w)", feeds, consts)) < ERRORS["int16"]
+    # These take 16 bits. Rows are evened out to within a factor of 8, which costs at most 4.
+    assert error(*both(precision, "y = MatMul(x, w)", feeds, consts)) < 4 * ERRORS["int16"]
 
 
 def chain_of(count, body, shape):
