@@ -85,6 +85,13 @@ def _check_precision(value: str, origin: str) -> None:
         raise InvalidArgument(f"{origin} must be one of {', '.join(PRECISIONS)}, not {value!r}")
 
 
+def _is_switched_on(variable: str) -> bool:
+    word = os.environ.get(variable, "").strip().lower()
+    if word not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
+        raise InvalidArgument(f"{variable} must be 0 or 1, not {word!r}")
+    return word in ("1", "true", "yes", "on")
+
+
 class SessionOptions(Options):
     """How a session is made. The session keeps a copy, so later changes do not reach it."""
 
@@ -103,6 +110,7 @@ class SessionOptions(Options):
     memory_limit: int = 0  # bytes of intermediate tensors in one call; 0 is the machine's memory
     precision: str = "float32"  # or $ORTPY_PRECISION
     enable_winograd: bool = True
+    skip_padding: bool = False  # unless $ORTPY_SKIP_PADDING is 1
     cache_dir: str = ""  # where compiled models are kept; "" is $ORTPY_CACHE_DIR, or no cache
     cache_limit: int = 0  # bytes in that folder; 0 is $ORTPY_CACHE_LIMIT_MB, or 10 GB
 
@@ -123,6 +131,8 @@ class SessionOptions(Options):
         self._initializers: dict[str, Array] = {}
         self._files: dict[str, bytes] = {}
         self._operators: dict[str, CustomOperator] = {}
+        if _is_switched_on("ORTPY_SKIP_PADDING"):
+            self.skip_padding = True
         if precision := os.environ.get("ORTPY_PRECISION", "").strip():
             _check_precision(precision, "ORTPY_PRECISION")
             self.precision = precision

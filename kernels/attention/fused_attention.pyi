@@ -19,4 +19,5 @@ class Attention(Kernel):
         short_masks: bool,
         zeroed_rows: str,
         in_int16: bool = False,
+        packed_queries: bool = False,
     ) -> None: ...

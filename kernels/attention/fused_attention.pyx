@@ -14,6 +14,9 @@ from ortpy._kernels.attention.operands cimport (
     MAX_STAGES, Layout, Matrices, Stages, View, broadcast_into, dense_layout, matrix_offset,
     size_from_end, stack_matrices,
 )
+from ortpy._kernels.attention.packing cimport (
+    LiveRows, close_up_mask, live_rows, positions_of, pretend_padded, starts_of,
+)
 
 from ortpy._kernels import errors
 
@@ -38,7 +41,7 @@ ZEROED_ROWS = {"none": ZERO_NO_ROWS, "hidden": ZERO_HIDDEN_ROWS, "nan": ZERO_NAN
 cdef enum:
     QUERY, KEY, VALUE, FIRST_MASK
     OFFSETS = 6
-    LENGTHS, SINKS, OUTPUT, OPERANDS
+    LENGTHS, SINKS, ROWS, OUTPUT, OPERANDS
 
 cdef enum:
     # With this many rows to a head, copying its keys and values together pays for itself: rows
@@ -75,6 +78,11 @@ cdef struct Plan:
     int64_t worker_bytes
     char *partial  # for each part of each group: a RowSoftmax for each row, then the rows' outputs
     int64_t part_bytes
+    const LiveRows *rows  # NULL unless the batch is packed
+    bint packed_queries
+    int64_t sequence_matrices  # how many belong to one sequence of a packed batch, or 0
+    const int64_t *positions  # of a packed sequence's rows, if there are gaps between them
+    int64_t masks_at  # where a worker then keeps a block's masks without those gaps
 
 
 # The start of each worker's scratch space.
@@ -94,13 +102,16 @@ cdef const AttentionOps *attention_ops() noexcept nogil:
 cdef class Attention(Kernel):
     """softmax(query @ key * scale, capped and masked) @ value, broadcasting as MatMul does.
 
-    The inputs are query, key (transposed), value, three masks, offsets, lengths and sinks; any
-    others hold sizes for the views. `views` has the steps of a View for each of the nine, then for
+    The inputs are query, key (transposed), value, three masks, offsets, lengths, sinks and rows.
+    Others hold sizes for the views. `views` has the steps of a View for each of the ten, then for
     the output. Row i sees the keys below its length that lie from `left` before to `right` after
     i + offset. With `short_masks`, keys beyond the end of a mask are hidden too. If `grouped`, the
     third axis from the end may hold fewer keys and values than queries, each shared by neighbours,
     and masks may not widen the scores. Keys and values may be float16, bfloat16 or int8 too.
     With `in_int16`, heads of many rows multiply in 16-bit integers.
+
+    If `rows` describes a packed batch, the keys and values are packed, and with `packed_queries`
+    so are the queries and the output. The masks keep the shapes of the padded batch.
     """
     cdef list owned
     cdef PyObject *views[OPERANDS]
@@ -109,11 +120,11 @@ cdef class Attention(Kernel):
     cdef float softcap
     cdef int64_t left, right
     cdef int zeroed_rows
-    cdef bint scales_by_depth, grouped, short_masks, has_views, in_int16
+    cdef bint scales_by_depth, grouped, short_masks, has_views, in_int16, packed_queries
 
     def __init__(self, views, mask_rules, double scale, bint scales_by_depth, float softcap,
                  int64_t left, int64_t right, bint grouped, bint short_masks, zeroed_rows,
-                 bint in_int16=False):
+                 bint in_int16=False, bint packed_queries=False):
         self.owned = [View(steps) for steps in views or [()] * OPERANDS]
         for i in range(OPERANDS):
             self.views[i] = <PyObject *>self.owned[i]
@@ -125,6 +136,7 @@ cdef class Attention(Kernel):
         self.right = FAR if right < 0 else min(right, FAR)
         self.grouped, self.zeroed_rows = grouped, ZEROED_ROWS[zeroed_rows]
         self.short_masks, self.in_int16 = short_masks, in_int16
+        self.packed_queries = packed_queries
         self.has_views, self.flushes_denormals = any(views), True
 
     cdef int prepare(self, Call *call) except -1 nogil:
@@ -132,10 +144,13 @@ cdef class Attention(Kernel):
         cdef Layout layouts[OPERANDS]
         cdef Stages stages
         cdef int64_t shape[MAX_RANK]
+        cdef int64_t own_shape[MAX_RANK]
         cdef const Tensor *tensor
         cdef int i, rank = 2
         stages.count = 0
-        for i in range(OUTPUT):
+        plan.rows, plan.present[ROWS] = live_rows(optional_input(call, ROWS)), False
+        plan.packed_queries = plan.rows != NULL and self.packed_queries
+        for i in range(ROWS):
             tensor = optional_input(call, i)
             plan.present[i] = tensor != NULL
             if tensor == NULL and i > VALUE:
@@ -144,6 +159,8 @@ cdef class Attention(Kernel):
             dense_layout(&layouts[i], tensor.rank, tensor.shape)
             if not (<View>self.views[i]).follow(call, &layouts[i], &stages):
                 return DECLINED
+            if plan.rows != NULL and (i == KEY or i == VALUE or i == QUERY and plan.packed_queries):
+                pretend_padded(&layouts[i], plan.rows, 1 if i == KEY else 2)
             rank = max(rank, layouts[i].rank)
             if FIRST_MASK <= i < OFFSETS:
                 plan.rules[i - FIRST_MASK] = self.rules[i - FIRST_MASK]
@@ -152,9 +169,12 @@ cdef class Attention(Kernel):
             return DECLINED if self.has_views else refuse(plan, layouts)
 
         element_count(shape, rank)
-        dense_layout(&layouts[OUTPUT], rank, shape)
+        memcpy(own_shape, shape, rank * sizeof(int64_t))
+        if plan.packed_queries:
+            own_shape[0], own_shape[rank - 2] = shape[0] // plan.rows.batch, plan.rows.count
+        dense_layout(&layouts[OUTPUT], rank, own_shape)
         if (<View>self.views[OUTPUT]).length == 0:
-            set_shape(call.outputs[0], FLOAT32, rank, shape)
+            set_shape(call.outputs[0], FLOAT32, rank, own_shape)
         elif stages.count < MAX_STAGES and follow_output(
             <View>self.views[OUTPUT], call, &layouts[OUTPUT], &stages
         ):
@@ -165,10 +185,12 @@ cdef class Attention(Kernel):
         if call.outputs[0].size == 0:
             return 0
         plan.present[OUTPUT] = True
+        if plan.packed_queries:
+            pretend_padded(&layouts[OUTPUT], plan.rows, 2)
         for i in range(OPERANDS):
             tensor = call.outputs[0] if i == OUTPUT else optional_input(call, i)
-            if tensor != NULL and not stack_matrices(&plan.operands[i], tensor, &layouts[i],
-                                                     rank - 2, shape):
+            if plan.present[i] and not stack_matrices(&plan.operands[i], tensor, &layouts[i],
+                                                      rank - 2, shape):
                 return DECLINED
 
         plan.scale = self.scale / sqrt(max(plan.depth, 1)) if self.scales_by_depth else self.scale
@@ -176,6 +198,9 @@ cdef class Attention(Kernel):
         plan.zeroed_rows = self.zeroed_rows if plan.keys else ZERO_NAN_ROWS
         plan.key_type, plan.value_type = call.inputs[KEY].dtype, call.inputs[VALUE].dtype
         plan.in_int16 = self.in_int16
+        plan.sequence_matrices, plan.positions = 0, NULL
+        if plan.rows != NULL:
+            return prepare_sequences(call, plan, element_count(shape, rank - 2))
         divide_work(plan, element_count(shape, rank - 2), call.threads)
         call.scratch_size = checked_sum(
             checked_product(plan.worker_bytes, call.threads),
@@ -185,11 +210,14 @@ cdef class Attention(Kernel):
 
     cdef int run(self, Call *call) except -1 nogil:
         cdef Plan *plan = <Plan *>call.plan
+        plan.scratch, plan.operands[OUTPUT].data = call.scratch, <char *>call.outputs[0].data
+        if plan.rows != NULL:
+            run_sequences(call, plan)
+            return 0
         cdef int64_t tasks = plan.groups * plan.blocks
         cdef double rows = plan.group * plan.queries // plan.blocks + COST_OF_A_PASS_IN_ROWS
         cdef double products = rows * plan.keys * (plan.depth + plan.value_depth)
         cdef int worker
-        plan.scratch, plan.operands[OUTPUT].data = call.scratch, <char *>call.outputs[0].data
         for worker in range(call.threads):
             (<Gathered *>(plan.scratch + worker * plan.worker_bytes))[0] = Gathered(NULL, NULL)
         if plan.parts > 1:
@@ -292,6 +320,12 @@ cdef int64_t repeats(const Matrices *matrices) noexcept nogil:
     return matrices.sizes[last] if last >= 0 and matrices.strides[last] == 0 else 1
 
 
+cdef int64_t common_divisor(int64_t a, int64_t b) noexcept nogil:
+    while b:
+        a, b = b, a % b
+    return a
+
+
 cdef int64_t longest_length(const Plan *plan) noexcept nogil:
     cdef int64_t group, longest = 0
     for group in range(plan.groups):
@@ -302,10 +336,9 @@ cdef int64_t longest_length(const Plan *plan) noexcept nogil:
 cdef int divide_work(Plan *plan, int64_t matrices, int threads) except -1 nogil:
     cdef const Matrices *key = &plan.operands[KEY]
     cdef const Matrices *value = &plan.operands[VALUE]
-    cdef int64_t other = repeats(value), rows, floats
-    plan.group = repeats(key)
-    while other:
-        plan.group, other = other, plan.group % other
+    cdef int64_t rows, floats
+    plan.group = common_divisor(common_divisor(repeats(key), repeats(value)),
+                                plan.sequence_matrices)
     plan.groups, rows = matrices // plan.group, plan.group * plan.queries
     plan.few = rows <= ops.few_rows and (
         plan.operands[QUERY].step == key.stride == value.step == plan.operands[OUTPUT].step == 1
@@ -516,6 +549,8 @@ cdef void attend(void *context, int64_t task, int worker) noexcept nogil:
     for row in range(min(plan.group, block.rows)):
         point_rows(plan, &block, matrix + (first + row) % plan.group, row,
                    (first + row) // plan.group)
+    if plan.positions != NULL:
+        close_up_masks(plan, &block, first, space + plan.masks_at)
     block.upcoming_count, block.softmax, block.int16 = 0, NULL, NULL
     if plan.in_int16:
         use_int16(plan, &block, space)
@@ -536,3 +571,98 @@ cdef void attend_each(void *context, int64_t begin, int64_t end, int worker) noe
     cdef int64_t task
     for task in range(begin, end):
         attend(context, task, worker)
+
+
+# A packed batch. Each of its sequences gets a plan of its own, which one thread carries out.
+
+cdef int plan_sequence(Plan *own, const Plan *plan, int64_t sequence) except -1 nogil:
+    cdef int64_t start = starts_of(plan.rows)[sequence], first = 0, size
+    cdef int64_t count = starts_of(plan.rows)[sequence + 1] - start
+    cdef const int64_t *positions = positions_of(plan.rows) + start
+    cdef Matrices *operands = own.operands
+    cdef int i
+    own[0] = plan[0]
+    own.keys = own.visible_keys = count
+    operands[KEY].data += start * operands[KEY].step * item_size(plan.key_type)
+    operands[VALUE].data += start * operands[VALUE].stride * item_size(plan.value_type)
+    if plan.packed_queries:
+        own.queries = count
+        operands[QUERY].data += start * operands[QUERY].stride * sizeof(float)
+        operands[OUTPUT].data += start * operands[OUTPUT].stride * sizeof(float)
+    if count and positions[count - 1] - positions[0] >= count:
+        own.positions = positions
+    elif count:
+        first = positions[0]
+    for i in range(FIRST_MASK, OFFSETS):
+        if plan.present[i]:
+            size = 1 if plan.rules[i - FIRST_MASK].is_boolean else sizeof(float)
+            operands[i].data += first * size * (
+                operands[i].step + operands[i].stride * plan.packed_queries
+            )
+    if own.queries == 0:
+        own.blocks = own.parts = own.part_bytes = own.worker_bytes = 0
+        return 0
+    divide_work(own, plan.sequence_matrices * plan.rows.batch, 1)
+    own.masks_at = own.worker_bytes
+    if own.positions != NULL:
+        own.worker_bytes += ATTENTION_MASKS * ATTENTION_ROWS * count * sizeof(float)
+    return 0
+
+
+cdef int prepare_sequences(Call *call, Plan *plan, int64_t matrices) except -1 nogil:
+    cdef Plan own
+    cdef int64_t sequence, most = 0
+    plan.sequence_matrices = matrices // plan.rows.batch
+    for sequence in range(plan.rows.batch):
+        plan_sequence(&own, plan, sequence)
+        most = max(most, checked_sum(own.worker_bytes, own.parts * own.part_bytes))
+        if own.queries:
+            plan.group, plan.groups = own.group, own.groups
+    plan.worker_bytes = round_up(most, 64)
+    call.scratch_size = checked_product(plan.worker_bytes, call.threads)
+    return 0
+
+
+cdef void run_sequences(const Call *call, Plan *plan) noexcept nogil:
+    cdef double keys = <double>plan.rows.count / plan.rows.batch
+    cdef double queries = plan.rows.longest if plan.packed_queries else plan.queries
+    cdef double products = (plan.group * queries + COST_OF_A_PASS_IN_ROWS) * keys * (
+        plan.depth + plan.value_depth
+    )
+    parallel_ranges(call, plan.groups, products / PRODUCTS_PER_NANOSECOND, attend_sequences, plan)
+
+
+cdef void attend_sequences(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
+    cdef const Plan *plan = <const Plan *>context
+    cdef Plan own
+    cdef int64_t group, tasks, each = plan.sequence_matrices // plan.group
+    for group in range(begin, end):
+        if group == begin or group % each == 0:
+            plan_sequence(&own, plan, group // each)  # it succeeded in `prepare`
+            own.scratch = plan.scratch + worker * plan.worker_bytes
+            (<Gathered *>own.scratch)[0] = Gathered(NULL, NULL)
+        tasks = own.blocks * own.parts
+        own.partial = own.scratch + own.worker_bytes - group * own.parts * own.part_bytes
+        attend_each(&own, group * tasks, (group + 1) * tasks, 0)
+        if own.parts > 1:
+            join_parts(&own, group, group + 1, 0)
+
+
+# Copies the block's masks without the entries of the rows that were left out between its own.
+cdef void close_up_masks(const Plan *plan, AttentionBlock *block, int64_t first,
+                         char *space) noexcept nogil:
+    cdef int64_t row, query, size
+    cdef AttentionMask *mask = block.masks
+    cdef int m
+    for m in range(ATTENTION_MASKS):
+        if not plan.present[FIRST_MASK + m]:
+            continue
+        size = 1 if mask.rule.is_boolean else sizeof(float)
+        for row in range(block.rows if plan.packed_queries else 0):
+            query = (first + row) // plan.group
+            mask.rows[row] = <const char *>mask.rows[row] + (
+                (plan.positions[query] - query) * plan.operands[FIRST_MASK + m].stride * size
+            )
+        close_up_mask(mask.rows, block.rows, mask.step, size, plan.positions, plan.keys, space)
+        mask.step = 1
+        mask, space = mask + 1, space + ATTENTION_ROWS * plan.keys * sizeof(float)

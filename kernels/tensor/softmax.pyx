@@ -27,6 +27,10 @@ cdef enum:
 cdef const SoftmaxOps *ops = softmax_for(active_isa())
 
 
+cdef void softmax_rows(float *x, int64_t rows, int64_t length) noexcept nogil:
+    ops.rows(x, x, rows, length, False)
+
+
 cdef struct Job:
     Lines lines
     const char *x

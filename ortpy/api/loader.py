@@ -136,6 +136,7 @@ def _tuning(options: SessionOptions) -> Tuning:
         precision=precision,
         wider_precision="float32" if precision == "float32" else runnable_precision("int16"),
         deterministic=options.use_deterministic_compute,
+        skip_padding=options.skip_padding,
         decoder=options._config.get(DECODER_KEY, ""),
     )
 

@@ -22,20 +22,24 @@ FOR_CHILDREN = os.path.join(dropin.__path__[0], "path")
 
 def main(parser: ArgumentParser, arguments: list[str]) -> int:
     """All that follows the program's name is the program's own, `--` and `--help` too."""
-    parser.usage = "ortpy exec [--precision P] (PROGRAM | -m MODULE | -c CODE) [ARGUMENT ...]"
+    parser.usage = "ortpy exec [OPTION ...] (PROGRAM | -m MODULE | -c CODE) [ARGUMENT ...]"
     target = parser.add_mutually_exclusive_group(required=True)
     program_help = "a Python file, or an installed command such as gunicorn"
     target.add_argument("program", metavar="PROGRAM", nargs="?", help=program_help)
     target.add_argument("-m", dest="module", help="a module, as for `python -m`")
     target.add_argument("-c", dest="code", help="statements, as for `python -c`")
     add_precision(parser)
+    padding_help = "let encoders give zeros for padded positions, as ORTPY_SKIP_PADDING=1 does"
+    parser.add_argument("--skip-padding", action="store_true", help=padding_help)
     own = 0
-    while arguments[own:] and arguments[own].partition("=")[0] == "--precision":
-        own += 1 if "=" in arguments[own] else 2
+    while arguments[own:] and arguments[own].partition("=")[0] in ("--precision", "--skip-padding"):
+        own += 2 if arguments[own] == "--precision" else 1
     own += 2 if arguments[own : own + 1] in (["-m"], ["-c"]) else 1
     args, rest = parser.parse_args(arguments[:own]), arguments[own:]
     if args.precision:
         os.environ["ORTPY_PRECISION"] = args.precision
+    if args.skip_padding:
+        os.environ["ORTPY_SKIP_PADDING"] = "1"
 
     dropin.replace_onnxruntime()
     paths = [FOR_CHILDREN, *filter(None, [os.environ.get("PYTHONPATH")])]

@@ -23,6 +23,7 @@ class Tuning(NamedTuple):
     wider_precision: str = "float32"  # for the layers that `precision` does not suit
     # A sample's answer is the same bits whatever the batch, its neighbours and the thread count.
     deterministic: bool = False
+    skip_padding: bool = False  # an encoder may give zeros for the padding in its outputs
     decoder: str = ""  # if set, compile for Decoder, with caches of this type or "auto"
 
 

@@ -25,7 +25,13 @@ PUBLIC = """
     get_build_info get_device get_version_string map_dask preload_dlls replace_onnxruntime
     set_default_logger_severity set_default_logger_verbosity set_global_thread_pool_sizes set_seed
 """
-OWN_MEMBERS = {"add_custom_operator", "enable_winograd", "memory_limit", "precision"}
+OWN_MEMBERS = {
+    "add_custom_operator",
+    "enable_winograd",
+    "memory_limit",
+    "precision",
+    "skip_padding",
+}
 OWN_MEMBERS |= {"cache_dir", "cache_limit"}
 CLASSES = ["InferenceSession", "SessionOptions", "RunOptions", "OrtValue", "IOBinding", "NodeArg"]
 X = rand(2, 3)

@@ -10,11 +10,27 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ortpy._kernels.dtypes import UNKNOWN
-from ortpy.compiler.graph.ir import Dim, Fact, Node
+from ortpy.compiler.graph.ir import Dim, Fact, Node, Symbol
 
 # A rule that returns a single Fact says it of every output.
 FactsRule = Callable[[Node], Fact | list[Fact]]
 PartialShape = Sequence[Dim | None]
+
+
+class Clipped(Symbol):
+    """The smaller of a size and a number above 1, as in `position_table[:length]`.
+
+    It is 1 only if the size is, so wherever the two broadcast together they are equal.
+    """
+
+    __slots__ = ("size",)
+
+    def __init__(self, size: Symbol) -> None:
+        self.size = size
+
+
+def _clips(dim: Dim | None, size: Dim | None) -> bool:
+    return isinstance(dim, Clipped) and dim.size == size
 
 
 def same_type(node: Node) -> Fact:
@@ -49,8 +65,10 @@ def broadcast_shapes(*shapes: PartialShape | None) -> list[Dim | None] | None:
         result[:0] = [1] * (len(shape) - len(result))
         for axis, dim in enumerate(shape, len(result) - len(shape)):
             known = result[axis]
-            if known == 1 or (isinstance(dim, int) and dim != 1):
+            if known == 1 or (isinstance(dim, int) and dim != 1) or _clips(known, dim):
                 result[axis] = dim
-            elif dim != 1 and dim is not known and not isinstance(known, int):
+            elif _clips(dim, known):
+                continue
+            elif dim != 1 and dim != known and not isinstance(known, int):
                 result[axis] = None  # either symbol may turn out to be 1
     return result

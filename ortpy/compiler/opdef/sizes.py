@@ -69,7 +69,15 @@ class Product(Symbol):
     __slots__ = ("number", "symbols")
 
     def __init__(self, number: int, symbols: list[Symbol]) -> None:
-        self.number, self.symbols = number, symbols
+        self.number, self.symbols = number, sorted(symbols, key=id)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Product):
+            return False
+        return self.number == other.number and self.symbols == other.symbols
+
+    def __hash__(self) -> int:
+        return hash((self.number, *self.symbols))
 
 
 def factorise(dims: Sequence[Dim]) -> tuple[int, list[Symbol]]:
@@ -107,13 +115,10 @@ def quotient(above: Sequence[Any], below: Sequence[Any]) -> Dim | None:
         return None
     if number == 1 and len(symbols) == 1:
         return symbols[0]
-    twins = (dim for dim in above if isinstance(dim, Product) and dim.symbols == symbols)
-    return next((dim for dim in twins if dim.number == number), None) or Product(number, symbols)
+    return Product(number, symbols)
 
 
 def same_size(a: Dim | None, b: Dim | None) -> bool:
-    if isinstance(a, Product) and isinstance(b, Product):
-        return quotient([a], [b]) == 1
     return a is not None and a == b
 
 

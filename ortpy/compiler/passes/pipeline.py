@@ -50,21 +50,31 @@ def optimise(graph: Graph, tuning: Tuning) -> None:
     if _has_halves(graph):
         imported("simplify.halves.widen_halves")(graph)
     if tuning.simplify:
-        _merge_duplicates(graph)
-        rewrite(graph, SIMPLIFY, refresh_facts=True)
-        if _run_if(graph, "Shape", "simplify.share_sizes.share_sizes"):
-            rewrite(graph, SIMPLIFY)
+        _simplify(graph)
     if tuning.simplify and tuning.fuse:
         _fuse(graph, tuning)
         _specialise(graph, tuning)
+
+
+def _simplify(graph: Graph) -> None:
+    """A pass that teaches the facts something new is handed this, to make the most of them."""
+    _merge_duplicates(graph)
+    rewrite(graph, SIMPLIFY, refresh_facts=True)
+    if _run_if(graph, "Shape", "simplify.share_sizes.share_sizes"):
+        rewrite(graph, SIMPLIFY)
 
 
 def _fuse(graph: Graph, tuning: Tuning) -> None:
     if _has(graph, "ai.onnx.ml.OneHotEncoder"):
         rewrite(graph, imported("fuse.encoded_columns.rules"))
     rewrite(graph, Rules(ACTIVATIONS, NORMS))
-    _run_if(graph, f"Softmax Neg {ATTENTION}", "attention.recognise.recognise_attention")
-    _run_if(graph, "Gather Slice ortpy.Conv", "rows.leave_out_rows")
+    _recognise_attention(graph)
+    may_be_masked = len(graph.inputs) > 1 and _has(graph, "Softmax") and _has(graph, "MatMul")
+    if may_be_masked and imported("rows.match_sizes_of_plain_attention")(graph):
+        _simplify(graph)
+        _recognise_attention(graph)
+    if _has(graph, "Gather Slice ortpy.Conv ortpy.Attention"):
+        imported("rows.leave_out_rows")(graph, tuning.skip_padding, _simplify)
     _run_if(graph, ATTENTION, "attention.recognise.absorb_around_attention")
     layout = imported("cpu.layout.layout_rules")() if _has(graph, "Transpose") else Rules()
     rewrite(graph, Rules(SIMPLIFY, layout, NORM_LAYOUTS))
@@ -72,6 +82,15 @@ def _fuse(graph: Graph, tuning: Tuning) -> None:
     if tuning.winograd:
         _run_if(graph, "ortpy.Conv", "fuse.linear.allow_winograd")
     rewrite(graph, Rules(fold.quantiser_rules, LINEAR))
+
+
+def _recognise_attention(graph: Graph) -> None:
+    after_products = {use.op for x in graph.nodes if x.op == "MatMul" for use in x.output.uses}
+    if "GatherElements" in after_products:
+        rewrite(graph, imported("attention.relative_bias.rules"))
+    if "Pad" in after_products:
+        imported("attention.relative_attention.recognise_relative_attention")(graph)
+    _run_if(graph, f"Softmax Neg {ATTENTION}", "attention.recognise.recognise_attention")
 
 
 def _specialise(graph: Graph, tuning: Tuning) -> None:

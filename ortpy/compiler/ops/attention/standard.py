@@ -21,6 +21,8 @@ from ortpy.errors import InvalidGraph
 from ortpy.runtime.plan import Recipe
 
 ATTENTION, ROTARY = f"{INTERNAL}.Attention", f"{INTERNAL}.Rotary"
+RELATIVE_BIAS = f"{INTERNAL}.RelativeBias"
+MASKS, OFFSETS, ROWS = slice(3, 6), 6, 9  # among the inputs of ATTENTION
 SWAP_HEADS = (0, 2, 1, 3)
 CACHE_TYPES = (*HALVES, INT8)  # besides float32, in which the kernel reads keys and values
 
@@ -61,8 +63,10 @@ def _attention_facts(node: Node) -> Fact:
     shared = (1, 1, 1) if node.attrs["grouped"] else (1, 1)
     others = [(*shape[: -len(shared)], *shared) for shape in (key, value)]
     if not node.attrs["grouped"]:  # only masks that an exporter has spelt out widen the scores
-        others += [mask.shape for mask in node.inputs[3:] if mask is not None]
+        others += [mask.shape for mask in node.inputs[3:ROWS] if mask is not None]
     scores = broadcast_shapes((*query[:-1], 1), *others)
+    if scores and node.attrs["packed_queries"]:  # the masks have the sizes of the padded batch
+        scores[0] = scores[-2] = None
     return Fact(node.inputs[0].dtype, scores and [*scores[:-1], value[-1]])
 
 
@@ -77,6 +81,7 @@ def fused_attention(
     offsets: Value | None = None,
     lengths: Value | None = None,
     sinks: Value | None = None,
+    rows: Value | None = None,
     *sizes: Value,
     views: Any = (),
     mask_rules: Any = (),
@@ -88,11 +93,13 @@ def fused_attention(
     grouped: int = 0,
     short_masks: int = 0,
     zeroed_rows: str = "none",
+    packed_queries: int = 0,
     precision: str = "float32",
 ) -> Recipe:
     return kernels.Attention(
         *(views, mask_rules, scale, bool(scales_by_depth), softcap, left, right),
         *(bool(grouped), bool(short_masks), zeroed_rows, precision == "int16"),
+        packed_queries=bool(packed_queries),
     )
 
 

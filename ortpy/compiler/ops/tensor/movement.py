@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from ortpy._kernels.tensor.movement import slice_range
-from ortpy.compiler.graph.ir import Dim, Fact, Node, Value
+from ortpy.compiler.graph.ir import Dim, Fact, Node, Symbol, Value
 from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
-from ortpy.compiler.opdef.facts import broadcast_shapes
+from ortpy.compiler.opdef.facts import Clipped, broadcast_shapes
 from ortpy.compiler.opdef.registry import INTERNAL, composite, operator
 from ortpy.compiler.opdef.signature import Ints
 from ortpy.compiler.opdef.sizes import (
@@ -46,6 +46,8 @@ def transpose(data: Value, *, perm: Ints | None = None) -> Recipe:
 def _slice_length(size: Dim, start: Dim | None, end: Dim | None, step: Dim | None) -> Dim | None:
     if step == 1 and start == 0 and end is size:
         return size
+    if step == 1 and start == 0 and isinstance(end, Symbol) and isinstance(size, int) and size > 1:
+        return Clipped(end)
     if not (isinstance(start, int) and isinstance(end, int) and isinstance(step, int)):
         return None
     if isinstance(size, int):

@@ -1,7 +1,21 @@
-"""Lets attention and rotary kernels read and write through the views around them.
+"""Lets attention and rotary kernels read and write through the reshapes and transposes around them.
 
-Nothing about the shapes has to be proved: the kernel follows the same steps on strides, with the
-sizes of each call, and where it cannot, the steps run as they were.
+An exporter splits heads like this, for 4 texts of 27 tokens and 12 heads of 32:
+
+    qkv [4, 27, 1152] -> Slice 0:384 -> Reshape [0, 0, 12, 32] -> Transpose -> q [4, 12, 27, 32]
+    attention [4, 12, 27, 32] -> Transpose -> Reshape [batch, 27, 384]
+
+The Slice and the Transposes would each copy. Instead the kernel takes qkv itself as its input, with
+the list of steps, which is called a view. In each call it applies them to strides alone: q then has
+the strides (31104, 32, 1152, 1) in qkv. It writes its output the same way, straight into the
+[4, 27, 384] result.
+
+A size in a step's target is a number, or says where the kernel will find it: along an axis of an
+input ("input"), in the shape after an earlier step ("stage"), or in an element of a vector that
+becomes one more input ("item"). Above, `batch` is axis 0 of input 0.
+
+So nothing about the shapes has to be proved here. If strides cannot express a step in some call,
+the kernel declines, and its fallback runs the steps as they were.
 """
 
 from __future__ import annotations
@@ -16,17 +30,17 @@ from ortpy._kernels.runtime.core import RANK_LIMIT
 from ortpy.compiler.graph.ir import Dim, Graph, Node, Symbol, Value
 from ortpy.compiler.graph.pattern import scalar_operand
 from ortpy.compiler.opdef.builder import Builder
-from ortpy.compiler.ops.attention.standard import ATTENTION, ROTARY
+from ortpy.compiler.ops.attention.standard import ATTENTION, ROTARY, ROWS
 from ortpy.compiler.ops.tensor.movement import permutation
 from ortpy.compiler.passes.rewrite import Results, Rules, rewrite
 
-OPERAND_COUNTS = {ATTENTION: 9, ROTARY: 3}
+OPERAND_COUNTS = {ATTENTION: ROWS + 1, ROTARY: 3}
 MASKS = range(3, 6)
 REORDERINGS = frozenset({"Reshape", "Transpose", "Squeeze", "Unsqueeze"})
 SELECTIONS = frozenset({"Slice", "Split", "Gather"})
 MAX_SCALE = 1e12  # beyond this, moving a factor could change where a product overflows
 
-# How the kernel finds a number: (kind, which, index), as kernels/operands.pyx describes.
+# A size in a step: (kind, which input or stage, index). A "number" is the index itself.
 Argument = tuple[str, int, int]
 View = tuple[tuple[str, tuple[Argument, ...]], ...]
 
@@ -34,7 +48,7 @@ View = tuple[tuple[str, tuple[Argument, ...]], ...]
 class Step(NamedTuple):
     op: str
     arguments: Sequence[int] | Value  # a Value holds the target of a Reshape or an Expand
-    result: Value | None
+    result: Value | None  # None for the first half of a Gather, which is a Slice and a Squeeze
 
 
 class Cut(NamedTuple):
@@ -106,7 +120,10 @@ def _steps_to(value: Value) -> list[Step]:
 
 
 def _is_needed_anyway(value: Value) -> bool:
-    """Whether something other than the one path to the kernel reads the value's elements."""
+    """Whether the value must be made for another reader, so that a view would save nothing.
+
+    Readers that each cut out a part, as of merged queries, keys and values, can all be views.
+    """
     readers = [use for use in value.uses if use.op != "Shape"]
     return len(readers) > 1 and any(use.op not in SELECTIONS for use in readers)
 
@@ -114,6 +131,10 @@ def _is_needed_anyway(value: Value) -> bool:
 def _trace_operand(
     value: Value, takes_scale: bool, is_mask: bool
 ) -> tuple[Value, list[Step], float]:
+    """Goes back from an operand: the value to read instead, the steps between, and their factor.
+
+    All layers share a mask, and each follows its Expand as strides, so other readers do not count.
+    """
     steps: list[Step] = []
     scale = 1.0
     while is_mask or not _is_needed_anyway(value):
@@ -129,7 +150,7 @@ def _trace_operand(
 
 
 def _trace_output(value: Value) -> list[Step]:
-    """The reorderings after the kernel, as far as the values between them can vanish."""
+    """The reshapes and transposes after the kernel, as long as each result has just one reader."""
     chain, steps = [value], list[Step]()
     while len(steps) < STAGE_LIMIT // 8:
         readers = [use for use in chain[-1].uses if use.op != "Shape"]
@@ -145,7 +166,10 @@ def _trace_output(value: Value) -> list[Step]:
 
 
 def _shapes_stay_within(chain: list[Value]) -> bool:
-    """Whether the shapes of all but the last value only become targets of the chain's own steps."""
+    """Whether nothing outside the chain needs the Shape of a value in it, other than the last.
+
+    Those values will no longer exist. The kernel can supply their sizes only to its own steps.
+    """
     own = {value.producer for value in chain[1:]}
     pending = [use for value in chain[:-1] for use in value.uses if use not in own]
     seen = set(pending)
@@ -162,7 +186,7 @@ def _shapes_stay_within(chain: list[Value]) -> bool:
 
 
 class _Sizes:
-    """Tells the kernel where to find each size that a step needs."""
+    """Encodes steps for the kernel, noting which input or earlier step has each symbolic size."""
 
     def __init__(self, inputs: list[Value | None]) -> None:
         self.inputs, self.stage_count = inputs, 0
@@ -235,6 +259,8 @@ def _absorb(g: Builder, node: Node, after: list[Step]) -> Value | None:
 
 
 def _unfused(op: str, attrs: dict[str, Any], views: list[View]) -> Callable[..., Value]:
+    """Writes the fallback: each view as plain steps again, around a kernel that has none."""
+
     def write(g: Builder, *inputs: Any) -> Value:
         stages: list[Value] = []
 
@@ -272,7 +298,8 @@ def _unfused(op: str, attrs: dict[str, Any], views: list[View]) -> Callable[...,
 
 def absorb_views(graph: Graph) -> None:
     rules = Rules()
-    # A kernel takes the place of the last step that it absorbs, where all its sizes are known.
+    # A kernel that absorbs the steps after it is written where the last of them stands, because
+    # their targets may be computed after the kernel's own place in the graph.
     waiting: dict[Node, tuple[Node, list[Step]]] = {}
     written: set[Node | None] = set()
 

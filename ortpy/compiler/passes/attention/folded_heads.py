@@ -71,6 +71,11 @@ def _exceeds_one(size: Dim) -> bool:
 def _size(g: Builder, wanted: Dim, tensors: list[Value], targets: list[Value]) -> Any:
     if isinstance(wanted, int):
         return [wanted]
+    if isinstance(wanted, Product) and len(wanted.symbols) == 1:
+        # Reading it from the queries would keep all their rows in use.
+        factor = _size(g, wanted.symbols[0], tensors, targets)
+        if factor is not None:
+            return g.Mul(factor, wanted.number)
     for x in reversed(tensors):
         for axis, dim in enumerate(x.shape or ()):
             if same_size(dim, wanted):
@@ -112,4 +117,9 @@ def fold_masks(
     if any(None in parts for parts in sizes):
         return None
     spelt = [g.Concat(*parts, axis=0) for parts in sizes]
-    return [g.Reshape(g.Expand(mask, spelt[at]), spelt[0], allowzero=1) for mask, at in masks]
+    return [
+        mask
+        if at == 0 and same_shape(mask.shape, shapes[0])
+        else g.Reshape(g.Expand(mask, spelt[at]), spelt[0], allowzero=1)
+        for mask, at in masks
+    ]

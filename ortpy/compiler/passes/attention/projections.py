@@ -1,4 +1,8 @@
-"""Computes the queries, keys and values of one attention with one product."""
+"""Computes the queries, keys and values of one attention with one product.
+
+Three products of [108, 384] by [384, 384] become one by [384, 1152], which reads its input once.
+The three Slices of the result cost nothing, because attention reads them as views.
+"""
 
 from __future__ import annotations
 
@@ -54,7 +58,7 @@ def _projection_behind(value: Value) -> Projection | None:
             return None
         if node.op in REORDERINGS or node.op in ("Expand", ROTARY):
             value = node.inputs[0]
-        elif node.op == "Concat":  # after the past
+        elif node.op == "Concat":  # of a cache and the new keys or values
             value = node.inputs[-1]
         elif (scaling := scaled(value)) is not None:
             value = scaling[0]
@@ -64,6 +68,7 @@ def _projection_behind(value: Value) -> Projection | None:
 
 
 def _siblings(attention: Node) -> list[Projection]:
+    """Those of its projections that read the same value, if there are at least two."""
     by_input: dict[Any, dict[Node, Projection]] = {}
     for operand in attention.inputs[:3]:
         if (found := _projection_behind(operand)) is not None:
@@ -88,7 +93,7 @@ def _merged(g: Builder, x: Value, group: list[Projection]) -> Value:
 
 
 def _credit(merged: Value, group: list[Projection]) -> None:
-    """The merged steps stand for all of the group, and the Slices after them for nothing."""
+    """Has profiles and errors name the merged steps after all the nodes that they replace."""
     if (last := merged.producer) is None:
         return
     last.origins = tuple(o for part in group if part.bias for o in part.last.origins)

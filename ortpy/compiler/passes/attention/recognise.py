@@ -6,7 +6,6 @@ all its spellings, is then left to `absorb_views`.
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 from ortpy._kernels.attention.fused_attention import MASK_LIMIT
@@ -18,6 +17,7 @@ from ortpy.compiler.ops.attention.standard import ATTENTION, CACHE_TYPES, Mask
 from ortpy.compiler.passes.attention import rotary
 from ortpy.compiler.passes.attention.absorb_views import MAX_SCALE, absorb_views, scaled
 from ortpy.compiler.passes.attention.folded_heads import fold_masks
+from ortpy.compiler.passes.attention.masks import maskings
 from ortpy.compiler.passes.attention.projections import merge_projections
 from ortpy.compiler.passes.rewrite import Results, Rules, rewrite
 
@@ -50,13 +50,8 @@ def absorb_around_attention(graph: Graph) -> None:
         absorb_views(graph)
 
 
-def _finite_number(node: Node, value: Value) -> float | None:
-    number = scalar_operand(node, value)
-    return None if number is None or math.isnan(number) or number == math.inf else float(number)
-
-
 def _guarded_softmax(weights: Value) -> tuple[Node | None, str]:
-    """The Softmax behind `weights`, and which of its rows are zeroed on the way."""
+    """The Softmax behind `weights`, and "nan" if Where(IsNaN(p), 0, p) clears its NaN rows."""
     where = weights.made_by("Where")
     if where is None:
         return weights.made_by("Softmax"), "none"
@@ -65,18 +60,6 @@ def _guarded_softmax(weights: Value) -> tuple[Node | None, str]:
     if is_nan and is_nan.inputs[0] is source and test.sole_use and len(source.uses) == 2:
         return (source.made_by("Softmax") if scalar_operand(where, zero) == 0 else None), "nan"
     return None, "none"
-
-
-def _added_mask(terms: Value) -> Mask:
-    """Reads the booleans in place of the floats that are made from them."""
-    where = terms.made_by("Where")
-    if where and terms.rank in (where.inputs[0].rank, 1):
-        if_true, if_false = (_finite_number(where, value) for value in where.inputs[1:])
-        if if_true == 0 and if_false is not None:
-            return Mask(where.inputs[0], True, False, if_false)
-        if if_false == 0 and if_true is not None:
-            return Mask(where.inputs[0], False, False, if_true)
-    return Mask(terms)
 
 
 def _trace_scores(value: Value, depth: int = 0) -> Scores | None:
@@ -97,24 +80,11 @@ def _trace_scores(value: Value, depth: int = 0) -> Scores | None:
         if not 1 / MAX_SCALE < found.scale * factor < MAX_SCALE:
             return None
         return found._replace(scale=found.scale * factor, softcap=factor if tanh else 0.0)
-    for source, mask in _maskings(node):
+    for source, mask in maskings(node):
         found = _trace_scores(source, depth + 1)
         if found is not None and len(found.masks) < MASK_LIMIT:
             return found._replace(masks=(*found.masks, (mask, len(found.reshapes))))
     return None
-
-
-def _maskings(node: Node) -> list[tuple[Value, Mask]]:
-    """The ways to read the node as scores and a mask."""
-    if node.op == "Add" and node.inputs[0] is not node.inputs[1]:
-        return [(x, _added_mask(terms)) for x, terms in (node.inputs, node.inputs[::-1])]
-    if node.op == "Where":
-        condition, if_true, if_false = node.inputs
-        if (fill := _finite_number(node, if_false)) is not None:
-            return [(if_true, Mask(condition, True, True, fill))]
-        if (fill := _finite_number(node, if_true)) is not None:
-            return [(if_false, Mask(condition, False, True, fill))]
-    return []
 
 
 @rules.on("MatMul")

@@ -85,7 +85,7 @@ def rotate_neighbours(
 
 @rules.on("Concat")
 def rotate_a_part(g: Builder, node: Node) -> Results:
-    """The kernel copies whatever lies beyond the tables."""
+    """Concat(rotated first columns, other columns) is one step: the kernel copies the others."""
     rotary = node.inputs[0].made_by(ROTARY)
     if rotary is None or len(node.inputs) != 2 or rotary.output.sole_use is None:
         return None

@@ -5,14 +5,94 @@ The tests here are cheap, so that a model that cannot gain imports none of the p
 
 from __future__ import annotations
 
-from ortpy.compiler.graph.ir import Graph, Node
+from collections.abc import Callable
+
+from ortpy.compiler.graph.ir import Graph, Node, Value
+
+SELECTIONS = frozenset({"Gather", "Slice", "GatherElements", "GatherND"})
+PRODUCTS = frozenset({"MatMul", "ortpy.IntegerProduct", "ortpy.NBitsProduct"})
+QUANTISERS = frozenset(
+    {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "ortpy.QuantiseForNBits"}
+)
+MAX_STEPS_TO_A_PROJECTION = 32
 
 
-def leave_out_rows(graph: Graph) -> None:
+def leave_out_rows(graph: Graph, skip_padding: bool, simplify: Callable[[Graph], None]) -> None:
+    candidates = _may_skip_keys(graph, skip_padding)
+    if candidates:
+        from ortpy.compiler.passes.rows.batch_sizes import match_batch_sizes
+
+        if match_batch_sizes(graph, candidates[0]):
+            simplify(graph)
     if any(map(_selects_rows, graph.walk())):
         from ortpy.compiler.passes.rows.unread import compute_only_read_rows
 
         compute_only_read_rows(graph)
+    if candidates:
+        from ortpy.compiler.passes.rows.padding import pack_padded_batches
+
+        pack_padded_batches(graph, _may_skip_keys(graph, skip_padding), skip_padding)
+
+
+def match_sizes_of_plain_attention(graph: Graph) -> bool:
+    """Attention may have gone unrecognised only because the mask's sizes are other symbols."""
+    scores = [x for x in graph.nodes if x.op in ("Softmax", "ortpy.Attention")]
+    if not any(x.op == "Softmax" and (x.output.rank or 0) > 2 for x in scores):
+        return False
+    from ortpy.compiler.passes.rows.batch_sizes import match_batch_sizes
+
+    return match_batch_sizes(graph, scores[0])
+
+
+def is_projection(node: Node) -> bool:
+    """Whether the node multiplies by weights."""
+    if node.op not in PRODUCTS:
+        return False
+    weights = node.inputs[1]
+    dequantise = weights.made_by("DequantizeLinear")
+    return (dequantise.inputs[0] if dequantise else weights).constant is not None
+
+
+def tokens_behind(operand: Value) -> Value | None:
+    """The tensor of [batch, position, width] that a query or a key is projected from."""
+    is_projected = False
+    for _ in range(MAX_STEPS_TO_A_PROJECTION):
+        node = operand.producer
+        if is_projected and operand.rank == 3 and (node is None or node.op not in QUANTISERS):
+            return operand
+        if node is None or (node.op == "Concat" and node.attrs["axis"] != -1):  # with a cache
+            return None
+        is_projected = is_projected or is_projection(node)
+        operand = next((x for x in node.inputs if x and x.constant is None), operand)
+    return None
+
+
+def _may_skip_keys(graph: Graph, skip_padding: bool) -> list[Node]:
+    """The attentions with a computed mask, less those whose every row plainly reaches an output."""
+    masked = [
+        node
+        for node in graph.nodes
+        if node.op == "ortpy.Attention" and any(x and not x.constant for x in node.inputs[3:6])
+    ]
+    sources = {node: source for node in masked if (source := tokens_behind(node.inputs[1]))}
+    shown = set() if skip_padding or not sources else _shown_steps(graph)
+    return [
+        node
+        for node, source in sources.items()
+        if node not in shown or tokens_behind(node.inputs[0]) is not source
+    ]
+
+
+def _shown_steps(graph: Graph) -> set[Node]:
+    """The steps that reach an output without passing one that could select or mask rows."""
+    shown = {graph.sink}
+    for node in reversed(graph.nodes):
+        if not any(use in shown for value in node.outputs for use in value.uses):
+            continue
+        weighs = node.op in ("Mul", "MatMul") and not any(x.constant for x in node.inputs)
+        if not (weighs or node.op in SELECTIONS or node.op in ("Where", "Shape")):
+            shown.add(node)
+    return shown
 
 
 def _selects_rows(node: Node) -> bool:

@@ -88,6 +88,12 @@ def _rotary(node: Node, axis: int) -> Sources | None:
     return broadcast_sources(node, axis) if is_row else None
 
 
+@_rule("ortpy.RelativeBias")
+def _relative_bias(node: Node, axis: int) -> Sources | None:
+    is_query = axis == _rank(node.output) - 2 and len(node.inputs) == 6
+    return [axis, None, None, None, 0, 1] if is_query else None
+
+
 @_rule("ortpy.LayerNorm", "ortpy.RMSNorm")
 def _norm(node: Node, axis: int) -> Sources | None:
     return _first_only(node, axis) if axis < (_attribute_axis(node) or 0) else None
