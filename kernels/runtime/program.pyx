@@ -27,7 +27,8 @@ cdef extern from "threads.h":
         MAX_THREADS
 
 
-# An operand is a slot's number, OMITTED, or constant c as FIRST_CONSTANT - c.
+# A step names each operand by one integer: 0 and up for a slot, -1 for an optional input that is
+# left out, and -2, -3, ... for the program's first, second, ... constant.
 cdef enum:
     OMITTED = -1
     FIRST_CONSTANT = -2
@@ -62,7 +63,7 @@ cdef unsigned long main_thread = threading.main_thread().ident
 
 
 def adopt_main_thread():
-    """The thread that forks becomes the child's main one."""
+    """After a fork, the thread that forked is the child's main thread, which handles Ctrl-C."""
     global main_thread
     main_thread = PyThread_get_thread_ident()
 
@@ -139,8 +140,8 @@ cdef int execute(Kernel kernel, Call *call) except -1 nogil:
         return run_fallback(<PyObject *>kernel.fallback, call)
     for i in range(call.output_count):
         output = call.outputs[i]
-        # An output that `prepare` left unshaped counts as work for `run`. If it shaped the first,
-        # this one is surplus, and `run` could be started on tensors that are all empty.
+        # `prepare` shapes either all the outputs that the kernel has, or none and leaves that to
+        # `run`. So an unshaped one after a shaped first is one too many in the model's node.
         if output.dtype == ABSENT and call.outputs[0].dtype != ABSENT:
             refuse_extra_outputs()
         has_work |= output.dtype == ABSENT or output.size > 0
@@ -173,9 +174,10 @@ cdef int notify(Call *call, PyObject *program, int step, int64_t start,
 
 
 cdef class Program:
-    """Steps are (kernel, inputs, outputs, slots to release). Arguments fill the first slots.
+    """Steps are (kernel, inputs, outputs, slots to release). A slot holds one tensor during a call,
+    and the call's arguments fill the first slots.
 
-    `labels[i]` means nothing here: it is handed back to observers and with failures of step i.
+    `labels[i]` says where step i came from. It is only passed on, to observers and with failures.
     """
 
     def __init__(self, list steps, labels, list constants, int input_count, list results,
@@ -203,6 +205,7 @@ cdef class Program:
             step.last_use = <unsigned char *>calloc(len(inputs) + 1, 1)
             if step.last_use == NULL:
                 raise MemoryError
+            # A kernel may overwrite an input that is released after it, unless it reads it twice.
             if len(set(inputs)) < len(inputs):
                 readings = Counter(inputs)
                 released = [slot for slot in released if readings[slot] == 1]
@@ -262,7 +265,8 @@ cdef class Program:
         cdef Tensor *slots = NULL
         cdef int i, operand
         try:
-            # The operand pointers of the current step live behind the slots.
+            # One allocation holds the slots and, after them, the current step's operand pointers.
+            # A Tensor has room for more than 8 pointers.
             slots = empty_tensors(self.slot_count + self.widest_step // 8 + 1)
             for i in range(self.input_count):
                 slots[i] = arguments[i]
@@ -289,7 +293,7 @@ cdef class Program:
         """Returns every result. An exception in a step arrives wrapped in a StepFailure.
 
         `observer(label, kernel, start_ns, end_ns, inputs, outputs)` is called after each step, in
-        subgraphs too. An input that the step overwrote in place has only its shape left to tell.
+        subgraphs too. If the step wrote its result over an input, that input's values are gone.
         """
         cdef Frame frame
         if len(arguments) != self.input_count:
