@@ -195,7 +195,7 @@ cdef void run_blocks(void *context, int64_t begin, int64_t end, int worker) noex
     cdef Product p = product(NULL, plan.cells.channels, 0, &plan.matrix, NULL,
                              plan.groups * plan.matrix.columns)
     cdef int64_t index, pixel, rows = plan.cells.batch * plan.cells.output_pixels
-    p.bias = <float *>(call.scratch + plan.bias_at)
+    p.bias, p.deterministic = <float *>(call.scratch + plan.bias_at), call.frame.deterministic
     p.scratch = call.scratch + plan.packed_at + worker * scratch_size(&plan.matrix, plan.block, 1)
     p.groups, p.group_step = plan.groups, plan.f.inputs
     p.locate, p.locator_context, p.taps = locate_taps, &taps, plan.cells.taps

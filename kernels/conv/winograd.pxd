@@ -14,6 +14,7 @@ cdef struct Tiles:
     int points, outputs  # along one axis; no points if Winograd does not pay
     bint is_square, in_int16
     bint resident  # the weights stay in the L2 cache
+    bint deterministic  # neither the form nor the order of a sum may depend on the batch
     Axis y, x
     int64_t across, down, count
     int64_t block, panel_runs  # a task is `block` tiles times a run of panels of one group

@@ -134,7 +134,7 @@ cdef int choose_form(const Filtering *f, Tiles *tiles) noexcept nogil:
     if min(f.inputs, f.outputs) < MIN_CHANNELS or not arrange(&f.geometry, tiles):
         return -1
     cdef int form = cheapest_form(f, tiles, 1, MAX_POINTS)
-    if form < 0 and f.geometry.batch > 1:
+    if form < 0 and f.geometry.batch > 1 and not tiles.deterministic:
         form = cheapest_form(f, tiles, f.geometry.batch, tiles.x.taps + 1 if tiles.is_square else 8)
     if form >= 0:
         cut_into_tiles(tiles, FORMS[form].points, tiles.count)
@@ -155,7 +155,7 @@ def winograd_form(Window window not None, sizes, int64_t inputs, int64_t outputs
         shape[axis] = size
     set_shape(&x, FLOAT32, min(len(sizes), window.rank) + 2, shape)
     window.resolve(&x, NULL, &f.geometry)
-    f.inputs, f.outputs, tiles.in_int16 = inputs, outputs, in_int16
+    f.inputs, f.outputs, tiles.in_int16, tiles.deterministic = inputs, outputs, in_int16, False
     cdef int64_t pixels = f.geometry.output_pixels
     if pixels == 0 or inputs == 0 or outputs == 0:
         return None, 1.0
@@ -232,7 +232,7 @@ cdef class Winograd:
         return 0
 
     cdef int prepare(self, Call *call, const Filtering *f, Tiles *tiles) except -1 nogil:
-        tiles.in_int16 = self.in_int16
+        tiles.in_int16, tiles.deterministic = self.in_int16, call.frame.deterministic
         cdef int form = choose_form(f, tiles)
         if form >= 0 and not self.must_be_exact and load_pointer(&self.transformed[form]) == NULL:
             with gil:
@@ -268,7 +268,7 @@ cdef class Winograd:
         panel.columns = min(panel.width, panel.columns - index * panel.width)
         multiply_series(points.inputs, points.input_stride, points.input_step, points.rows, &panel,
                         points.outputs, points.output_step, points.count, ahead,
-                        not points.tiles.resident)
+                        not points.tiles.resident, points.tiles.deterministic)
 
     cdef Matrix filters(self, int64_t group, int64_t begin, int64_t end,
                         void *spare) noexcept nogil:
@@ -508,7 +508,7 @@ cdef void convolve_directly(const Job *job, const Transform *spread, const Trans
                              windows + DIRECT_ROWS * filters.depth, filters.columns)
     cdef int64_t places[DIRECT_ROWS]
     cdef int64_t tile, y, x
-    p.bias = gather.bias
+    p.bias, p.deterministic = gather.bias, job.tiles.deterministic
     for tile in range(gather.count):
         for y in range(0 if is_even[tile] else gather.patches[tile].bottom):
             for x in range(gather.patches[tile].right):

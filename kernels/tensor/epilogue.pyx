@@ -114,7 +114,8 @@ cdef class Binder(Kernel):
             return self.producer.prepare(call)
         state.applied = True
         if self.residual:
-            if state.layouts[self.residual] != FULL:
+            # A residual joins the sum early, and a [1, n] operand is one only in a batch of 1.
+            if state.layouts[self.residual] != FULL or call.frame.deterministic:
                 return 0
             state.epilogue.residual = state.operands[self.residual]
             if self.overwrites:
