@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ class NBitsWeights(Packed):
         zeros: NDArray[Any] | None,
         bits: int,
         depth: int,
+        levels: Sequence[float] | None = None,
     ) -> None: ...
 
 class QuantiseForNBits(Kernel):

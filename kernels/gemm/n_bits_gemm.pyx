@@ -27,7 +27,8 @@ cdef extern from "micro/n_bits_gemm.h" nogil:
     ctypedef struct BlockHeader:
         pass
     ctypedef struct NBitsLayout:
-        int bits, block, has_zeros
+        int bits, block, has_zeros, has_levels
+        float levels[16]
         FactorType factors
         int64_t depth, blocks, columns, header_size, panel_size
     ctypedef struct NBitsProduct:
@@ -83,11 +84,11 @@ cdef object by_panel(array):
 cdef class NBitsWeights(Packed):
     """`quantised` is uint8 [columns, blocks, bytes]; `scales` and `zeros` are [columns, blocks].
 
-    Without `zeros`, the zero point is the middle value.
+    Without `zeros`, the zero point is the middle value. With 16 `levels`, values pick among those.
     """
     cdef NBitsLayout blocks
 
-    def __init__(self, quantised, scales, zeros, int bits, int64_t depth):
+    def __init__(self, quantised, scales, zeros, int bits, int64_t depth, levels=None):
         cdef NBitsLayout *m = &self.blocks
         cdef int64_t size = quantised.shape[2]
         m.bits, m.depth, m.columns, m.blocks = bits, depth, quantised.shape[0], quantised.shape[1]
@@ -95,6 +96,8 @@ cdef class NBitsWeights(Packed):
         if (m.block < 16 or m.block % 16 or not quantised.size
                 or m.blocks != ceil_div(depth, m.block)):
             raise errors.InvalidGraph(f"weights of shape {quantised.shape} do not fit their depth")
+        if levels is not None:
+            m.has_levels, m.levels = True, levels
         factors = [np.asarray(scales, np.float32)]
         if zeros is not None and (offsets := np.asarray(zeros, np.float32) - 2.0**(bits - 1)).any():
             factors.append(offsets)
@@ -224,7 +227,7 @@ cdef class NBitsGemm(Kernel):
 
     def __init__(self, NBitsWeights weights not None, bias, bint quantised):
         cdef NBitsLayout m = weights.blocks
-        if quantised and integer_block(m.bits, m.block) != m.block:
+        if quantised and (m.has_levels or integer_block(m.bits, m.block) != m.block):
             raise errors.InvalidGraph("these weights cannot be multiplied with integers")
         padded = np.zeros(round_up(m.columns, ops.panel_width), np.float32)
         padded[:m.columns] = 0 if bias is None else bias

@@ -64,6 +64,7 @@ MODULES = {
     "Gather": "tensor.indexing",
     "GatherElements": "tensor.indexing",
     "GatherND": "tensor.indexing",
+    "GatherQuantisedRows": "tensor.embedding",
     "GridSample": "image.warping",
     "GroupByExpert": "gemm.experts",
     "GroupNorm": "tensor.norm",

@@ -1,4 +1,4 @@
-"""Small seeded GPT-2 and T5 models, wrapped in BeamSearch or GreedySearch."""
+"""Small seeded GPT-2, T5 and Whisper models, wrapped in a search operator."""
 
 import numpy as np
 import onnx
@@ -13,6 +13,12 @@ SEARCH_INPUTS = {
     "GreedySearch": "input_ids max_length min_length repetition_penalty",
     "BeamSearch": "input_ids max_length min_length num_beams num_return_sequences length_penalty "
     "repetition_penalty",
+}
+SEARCH_INPUTS["Sampling"] = SEARCH_INPUTS["GreedySearch"]
+SEARCH_INPUTS["WhisperBeamSearch"] = SEARCH_INPUTS["BeamSearch"]
+LATER_INPUTS = {
+    "Sampling": "presence_mask seed",
+    "WhisperBeamSearch": "decoder_input_ids logits_processor _ _ temperature",
 }
 MASKS = ["vocab_mask", "prefix_vocab_mask", "attention_mask"]
 
@@ -136,6 +142,33 @@ def t5_decoder(w, takes_states):
     return w.graph()
 
 
+def whisper_encoder(w):
+    states = w.op("Transpose<perm=[0,2,1]>", w.floats("encoder_input_ids", f"b,{WIDTH},e"))
+    crossed = [w.heads(states, name) for name in cache_names("cross")]
+    w.give("encoder_hidden_states", f"b,e,{WIDTH}", states)
+    t5_layers(w, w.integers("decoder_input_ids", "b,s"), None, None, crossed)
+    for name, value in zip(cache_names("cross"), crossed, strict=True):
+        w.give(f"present_{name}", cache_shape("e"), value)
+    return w.graph()
+
+
+def whisper_decoder(w, shares_buffers):
+    ids = w.integers("input_ids", "b,1")
+    past = [w.floats(f"past_{name}", cache_shape("past")) for name in cache_names("self")]
+    crossed = [w.floats(f"past_{name}", cache_shape("e")) for name in cache_names("cross")]
+    if shares_buffers:
+        zero, two = w.const("first", i64([0])), w.const("length_axis", i64([2]))
+        seen = w.op("Cast<to=7>", w.integers("past_sequence_length", "1"))
+        past = [w.op("Slice", buffer, zero, seen, two) for buffer in past]
+        w.integers("beam_width", "1"), w.integers("cache_indirection", "n,beams,total")
+    t5_layers(w, ids, None, past, crossed)
+    return w.graph()
+
+
+WHISPERS = {
+    "whisper": lambda w: {"encoder": whisper_encoder(w()), "decoder": whisper_decoder(w(), False)},
+    "buffers": lambda w: {"encoder": whisper_encoder(w()), "decoder": whisper_decoder(w(), True)},
+}
 ARCHITECTURES = {
     "gpt": lambda w: {"decoder": gpt(w())},
     "gpt_with_init_decoder": lambda w: {"decoder": gpt(w()), "init_decoder": gpt(w(), "prompt")},
@@ -147,15 +180,16 @@ ARCHITECTURES = {
 def search_model(op, architecture, feeds, outputs, dtype=np.float32, shared=True, **attributes):
     """With `shared`, the subgraphs read their weights from the outer graph."""
     weights = {}
-    graphs = ARCHITECTURES[architecture](lambda: Writer(weights, dtype))
+    graphs = (ARCHITECTURES | WHISPERS)[architecture](lambda: Writer(weights, dtype))
     if not shared:
         for graph in graphs.values():
             graph.initializer.extend(
                 numpy_helper.from_array(np.asarray(array), name) for name, array in weights.items()
             )
     if "encoder" in graphs:
-        attributes |= {"model_type": 1, "decoder_start_token_id": 2}
-    inputs = [name if name in feeds else "" for name in [*SEARCH_INPUTS[op].split(), *MASKS]]
+        attributes |= {"model_type": 1 + (architecture in WHISPERS), "decoder_start_token_id": 2}
+    order = [*SEARCH_INPUTS[op].split(), *MASKS, *LATER_INPUTS.get(op, "").split()]
+    inputs = [name if name in feeds else "" for name in order]
     attributes = {"eos_token_id": EOS, "pad_token_id": PAD, **graphs, **attributes}
     node = helper.make_node(op, inputs, outputs, "search", domain="com.microsoft", **attributes)
     return build([node], feeds, outputs, weights if shared else None, 17, dynamic=True)

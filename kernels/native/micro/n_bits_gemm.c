@@ -2,6 +2,7 @@
 #include "n_bits_gemm.h"
 
 #include "../vec/integer.h"
+#include "../vec/permute.h"
 
 #define VECTORS 2
 #define STEP_SIZE (VECTORS * sizeof(vi))
@@ -13,7 +14,7 @@
 
 // How a panel's words hold their weights. Spread nibbles take a byte each and have float32 factors;
 // the commonest such layout, blocks of 32 without zero points, has tiles of its own.
-enum { NIBBLES, BYTES, SPREAD_NIBBLES, SPREAD_COMMON };
+enum { NIBBLES, BYTES, SPREAD_NIBBLES, SPREAD_COMMON, LEVELS };
 
 typedef void Tile(const NBitsProduct *, const char *panel, int64_t row, int64_t column);
 
@@ -78,9 +79,24 @@ static void run_tiles(const NBitsProduct *p, Tile *const *by_height, const char 
 
 // Float activations
 
-// A quantised value's distance from the middle one.
-INLINE vf centred_weight(vi word, int index, int bits) {
+INLINE vf picked_level(const float *levels, vi codes) {
+#if LANES == 16
+    return vf_permute(vf_load(levels), codes);
+#elif LANES == 8
+    const vmask is_low = vf_equal(vf_from_int(codes & 8), vf_zero());
+    return vf_select(is_low, vf_permute(vf_load(levels), codes),
+                     vf_permute(vf_load(levels + 8), codes));
+#else
+    codes &= 15;
+    return (vf){levels[codes[0]], levels[codes[1]], levels[codes[2]], levels[codes[3]]};
+#endif
+}
+
+// A quantised value's distance from the middle one, or the level that it picks.
+INLINE vf centred_weight(const NBitsLayout *layout, vi word, int index, const int form) {
+    const int bits = form == BYTES ? 8 : 4;
     const vi shifted = (vi)((vu)word >> (index * bits));
+    if (form == LEVELS) return picked_level(layout->levels, shifted);
 #if LANES == 16
     const vf centred = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
     if (bits == 4) return _mm512_permutexvar_ps((vbits)shifted, centred);
@@ -90,7 +106,8 @@ INLINE vf centred_weight(vi word, int index, int bits) {
 
 INLINE void add_float_block(const NBitsLayout *layout, const char *header, const float *const *x,
                             int64_t k, int64_t end, vf totals[][VECTORS], const int rows,
-                            const int bits, const int has_zeros) {
+                            const int form, const int has_zeros) {
+    const int bits = form == BYTES ? 8 : 4;
     const int chains = rows * 8 <= REGISTERS / 2 ? 2 : 1;  // to hide the latency of few rows
     const char *words = header + layout->header_size;
     vf sums[2][TILE_ROWS][VECTORS] = {0}, zero[VECTORS];
@@ -99,7 +116,7 @@ INLINE void add_float_block(const NBitsLayout *layout, const char *header, const
     for (; k < end; k += 32 / bits, words += STEP_SIZE) {
         fetch_ahead(words);
         UNROLLED_FOR (int i = 0; i < 32 / bits; i++) EACH_VECTOR {
-                vf w = centred_weight(vi_load(words + v * sizeof(vi)), i, bits);
+                vf w = centred_weight(layout, vi_load(words + v * sizeof(vi)), i, form);
                 if (has_zeros) w -= zero[v];
                 const int c = i % chains;
                 EACH_ROW sums[c][r][v] = vf_fma(vf_set(x[r][k + i]), w, sums[c][r][v]);
@@ -115,7 +132,7 @@ INLINE void add_float_block(const NBitsLayout *layout, const char *header, const
 INLINE void float_tile(const NBitsProduct *p, const char *panel, int64_t row, int64_t column,
                        const int rows, const int form) {
     const NBitsLayout *layout = &p->layout;
-    const int bits = form == NIBBLES ? 4 : 8;
+    const int bits = form == BYTES ? 8 : 4;
     const float *x[TILE_ROWS];
     vf totals[TILE_ROWS][VECTORS];
     EACH_ROW {
@@ -124,8 +141,9 @@ INLINE void float_tile(const NBitsProduct *p, const char *panel, int64_t row, in
     }
     for (int64_t k = 0; k < layout->depth; k += layout->block) {
         const int64_t end = k + layout->block < layout->depth ? k + layout->block : layout->depth;
-        if (layout->has_zeros) add_float_block(layout, panel, x, k, end, totals, rows, bits, 1);
-        else add_float_block(layout, panel, x, k, end, totals, rows, bits, 0);
+        if (form != LEVELS && layout->has_zeros)
+            add_float_block(layout, panel, x, k, end, totals, rows, form, 1);
+        else add_float_block(layout, panel, x, k, end, totals, rows, form, 0);
         panel += layout->header_size + layout->block * bits / 32 * STEP_SIZE;
     }
     write_tile(p, totals, row, column, rows);
@@ -133,16 +151,18 @@ INLINE void float_tile(const NBitsProduct *p, const char *panel, int64_t row, in
 
 DEFINE_TILES(float_tile, NIBBLES)
 DEFINE_TILES(float_tile, BYTES)
+DEFINE_TILES(float_tile, LEVELS)
 
 static void multiply_floats(const NBitsProduct *p, const char *panel, int64_t row, int64_t rows,
                             int64_t column, char *scratch) {
     (void)scratch;
     Tile *const *tiles = p->layout.bits == 4 ? float_tile_NIBBLES : float_tile_BYTES;
-    run_tiles(p, tiles, panel, row, rows, column);
+    run_tiles(p, p->layout.has_levels ? float_tile_LEVELS : tiles, panel, row, rows, column);
 }
 
 INLINE void expand_bits(const NBitsLayout *layout, const char *panel, float *y, int64_t stride,
-                        int64_t columns, const int bits) {
+                        int64_t columns, const int form) {
+    const int bits = form == BYTES ? 8 : 4;
     vf scale[VECTORS], zero[VECTORS];
     for (int64_t k = 0; k < layout->depth;) {
         const int64_t end = k + layout->block < layout->depth ? k + layout->block : layout->depth;
@@ -154,7 +174,8 @@ INLINE void expand_bits(const NBitsLayout *layout, const char *panel, float *y, 
             fetch_ahead(panel);
             UNROLLED_FOR (int i = 0; i < 32 / bits; i++) EACH_VECTOR {
                     if (k + i >= end || columns <= v * LANES) break;
-                    vf w = centred_weight(vi_load(panel + v * sizeof(vi)), i, bits) - zero[v];
+                    vf w =
+                        centred_weight(layout, vi_load(panel + v * sizeof(vi)), i, form) - zero[v];
                     vf_store_upto(y + (k + i) * stride + v * LANES, w * scale[v],
                                   columns - v * LANES);
                 }
@@ -164,8 +185,9 @@ INLINE void expand_bits(const NBitsLayout *layout, const char *panel, float *y, 
 
 static void expand(const NBitsLayout *layout, const char *panel, float *y, int64_t stride,
                    int64_t columns) {
-    if (layout->bits == 4) expand_bits(layout, panel, y, stride, columns, 4);
-    else expand_bits(layout, panel, y, stride, columns, 8);
+    if (layout->has_levels) expand_bits(layout, panel, y, stride, columns, LEVELS);
+    else if (layout->bits == 4) expand_bits(layout, panel, y, stride, columns, NIBBLES);
+    else expand_bits(layout, panel, y, stride, columns, BYTES);
 }
 
 // Activations quantised to int8

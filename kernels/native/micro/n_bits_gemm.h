@@ -21,6 +21,9 @@ typedef struct {
     FactorType factors;
     int64_t depth, blocks, columns;
     int64_t header_size, panel_size;  // in bytes: before a block's words, and of a whole panel
+    // If set, a weight of 4 bits picks one of the levels, and only floats can be multiplied by it.
+    int has_levels;
+    float levels[16];
 } NBitsLayout;
 
 typedef struct {

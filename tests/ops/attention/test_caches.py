@@ -183,3 +183,39 @@ def test_a_bound_cache_is_updated_in_place_inside_if():
 def test_the_last_unidirectional_query_sees_every_key(queries, shape):
     feeds = {"q": rand(1, queries, 6), "k": rand(*shape), "v": rand(*shape, seed=1)}
     check("y = com.microsoft.MultiHeadAttention<num_heads = 2, unidirectional = 1>(q, k, v)", feeds)
+
+
+@pytest.mark.parametrize("op", ["MultiHeadAttention", "DecoderMaskedMultiHeadAttention"])
+@pytest.mark.parametrize("form", ["buffer", "beams", "masked", "cross"])
+def test_shared_buffers_and_beams(op, form):
+    feeds = {name: rand(4, 1, 12, seed=seed) for seed, name in enumerate("qkv")} | {"b": rand(36)}
+    outputs, is_masked = ["y", "present_k", "present_v"], op.startswith("Decoder")
+    if form == "cross":
+        feeds |= {"k": rand(4, 3, 9, 4), "v": rand(4, 3, 9, 4, seed=1)}
+        feeds["b"][12:], outputs = 0, ["y"]
+    else:
+        feeds |= {"past_k": rand(4, 3, 9, 4), "past_v": rand(4, 3, 9, 4, seed=1), "seen": i32([5])}
+        beams = i32(np.random.default_rng(0).integers(0, 2, (2, 2, 9)))
+        if form != "buffer":
+            feeds |= {"beams": beams} | ({"width": i32([2])} if is_masked else {})
+        elif not is_masked:
+            feeds["beams"] = np.zeros((4, 1, 9), np.int32)
+    if form == "masked":
+        feeds |= {"mask": i32(np.arange(6) != np.arange(4)[:, None]), "bias": rand(1, 3, 1, 6)}
+    order = (
+        "q k v mask bias past_k past_v seen width beams b"
+        if is_masked
+        else "q k v b mask bias past_k past_v seen beams"
+    )
+    attrs = {"past_present_share_buffer": int(form != "cross")} if is_masked else {}
+    inputs = [name if name in feeds else "" for name in order.split()]
+    body = [helper.make_node(op, inputs, outputs, domain="com.microsoft", num_heads=3, **attrs)]
+    model = build(body, feeds, outputs, dynamic=True)
+    (want, *their_caches), (got, *caches) = (
+        onnxruntime_answer(model, feeds),
+        load(model).run(None, feeds),
+    )
+    assert_same(got, want)
+    for ours, theirs in zip(caches, their_caches, strict=True):
+        assert ours.shape == (4, 3, 9, 4)
+        assert_same(ours[:, :, :6], theirs[:, :, :6])

@@ -1,7 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support import assert_same, build, check, f32, i64, load, rand, steps
+from support import assert_same, build, check, f32, i64, load, onnxruntime_answer, rand, steps
 from support.quantised import attributes
 
 from ortpy import errors
@@ -132,3 +132,41 @@ def test_gather(bits, axes, has_zeros):
     inputs = "d, i, s, z" if has_zeros else "d, i, s"
     body = f"y = com.microsoft.GatherBlockQuantized {attributes(settings)} ({inputs})"
     check(body, {"i": i64([[0, 47, -2], [17, 99, 17]])}, consts=consts)
+
+
+@pytest.mark.parametrize("scale_type", [np.float32, np.float16])
+@pytest.mark.parametrize("stored", [np.uint8, ml_dtypes.uint4])
+def test_rows_of_a_table_are_gathered_natively(stored, scale_type):
+    table = np.random.default_rng(0).integers(0, 16, (9, 40 if stored != np.uint8 else 20))
+    consts = {"d": table.astype(stored), "s": rand(9, 3).astype(scale_type)}
+    body = "y = com.microsoft.GatherBlockQuantized<block_size = 16>(d, i, s)"
+    feeds = {"i": np.int32([8, -9, 3])}
+    session = check(body, feeds, consts=consts, tol=1e-3)
+    assert type(session._program.kernels[0]).__name__ == "GatherQuantisedRows"
+    with pytest.raises(errors.InvalidArgument, match="do not fit"):
+        load(build(body, feeds, consts=consts | {"s": consts["s"][:, :2]})).run(None, feeds)
+
+
+@pytest.mark.parametrize("kind", [0, 1])
+@pytest.mark.parametrize(
+    ("rows", "depth", "block", "transposes"),
+    [(1, 128, 64, 1), (40, 48, 32, 1), (3, 21, 16, 1), (2, 32, 16, 0)],
+)
+def test_bitsandbytes_weights(kind, rows, depth, block, transposes):
+    codes = np.random.default_rng(0).integers(0, 256, -(-37 * depth // 2), np.uint8)
+    consts = {"b": codes, "s": rand(-(-37 * depth // block))}
+    settings = {"K": depth, "N": 37, "block_size": block, "quant_type": kind, "transB": transposes}
+    body = f"y = com.microsoft.MatMulBnb4 {attributes(settings)} (x, b, s)"
+    feeds = {"x": rand(rows, depth if transposes else 37)}
+    # onnxruntime's own product is right only with transB, so it is asked for the matrix.
+    identity = {"x": f32(np.eye(depth))}
+    reading = build(
+        body.replace("transB = 0", "transB = 1"),
+        identity,
+        consts=consts,
+    )
+    (matrix,) = onnxruntime_answer(reading, identity)
+    want = feeds["x"] @ (matrix if transposes else matrix.T)
+    session = check(body, feeds, want, consts)
+    assert ("ortpy.LevelsProduct" in steps(session)) == (depth in (128, 48))
+    check(body, feeds | consts, want)

@@ -1,9 +1,11 @@
-"""BeamSearch and GreedySearch return onnxruntime's tokens."""
+"""The search and sampling operators return onnxruntime's tokens."""
+
+import sys
 
 import numpy as np
 import pytest
-from support import assert_same, f32, load, onnxruntime_answer
-from support.generation_models import ARCHITECTURES, EOS, PAD, VOCABULARY, search_model
+from support import assert_same, f32, load, onnxruntime_answer, rand
+from support.generation_models import ARCHITECTURES, EOS, PAD, VOCABULARY, WIDTH, search_model
 
 import ortpy
 
@@ -102,3 +104,53 @@ def test_bad_option_is_named(name, value):
     feeds |= {"num_return_sequences": i32([1]), name: value}
     with pytest.raises(ortpy.errors.InvalidArgument, match=f"'search': {name}"):
         load(search_model("BeamSearch", "gpt", feeds, ["y"])).run(None, feeds)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="onnxruntime draws other numbers elsewhere")
+@pytest.mark.parametrize("seed", range(8))
+def test_sampling(seed):
+    feeds = random_feeds(np.random.default_rng(seed), "Sampling")
+    feeds |= {"min_length": feeds["max_length"], "seed": i32([seed])}
+    options = {"top_p": 0.5 + seed / 16, "temperature": 0.6 + seed / 4, "custom": seed % 2}
+    options["min_tokens_to_keep"] = 1 + seed % 3
+    ((got, want),) = answers("Sampling", "gpt", feeds, ["y"], seed, **options)
+    assert_same(got, want)
+
+
+def test_sampling_avoids_tokens_that_are_present():
+    feeds = {"input_ids": i32([[3, 4]]), "max_length": i32([12]), "min_length": i32([12])}
+    feeds["presence_mask"] = i32([np.arange(VOCABULARY) != 7])
+    model = search_model("Sampling", "gpt", feeds, ["y", "last"], top_p=0.9, presence_penalty=50.0)
+    tokens, filtered = load(model).run(None, feeds)
+    assert tokens.tolist() == [[3, 4] + [7] * 10]
+    assert np.flatnonzero(filtered > -1e19).tolist() == [7]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_whisper(seed):
+    rng = np.random.default_rng(seed)
+    feeds = random_feeds(rng, "BeamSearch")
+    batch = len(feeds["input_ids"])
+    feeds = {name: x for name, x in feeds.items() if name != "attention_mask"}
+    feeds |= {"input_ids": rand(batch, WIDTH, 5, seed=seed), "logits_processor": i32([seed % 2])}
+    feeds |= {
+        "temperature": f32([1 + seed // 4]),
+        "decoder_input_ids": i32(rng.integers(2, 7, (batch, 1 + seed % 3))),
+    }
+    tokens = {"eos": 7, "translate": 8, "transcribe": 9, "start_of_lm": 10, "no_timestamps": 11}
+    options = {f"{name}_token_id": n for name, n in (tokens | {"beginning_timestamp": 12}).items()}
+    outputs = ["sequences", "sequences_scores"]
+    pairs = list(answers("WhisperBeamSearch", "whisper", feeds, outputs, seed, **options))
+    shared = load(search_model("WhisperBeamSearch", "buffers", feeds, outputs, **options))
+    for (got, want), from_buffers in zip(pairs, shared.run(None, feeds), strict=True):
+        assert_same(got, want)
+        assert_same(from_buffers, want)
+
+
+def test_the_probability_of_no_speech_is_that_of_its_token():
+    feeds = {"input_ids": rand(2, WIDTH, 5), "max_length": i32([4]), "num_beams": i32([1])}
+    outputs = ["sequences", "final", "scores", "", "silence"]
+    model = search_model("WhisperBeamSearch", "whisper", feeds, outputs, no_speech_token_id=5)
+    del model.graph.output[3]
+    _, _, scores, silence = load(model).run(None, feeds)
+    assert_same(silence, np.exp(scores[0, :, 0, 5]))

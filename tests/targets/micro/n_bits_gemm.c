@@ -29,7 +29,8 @@ static char *random_panel(NBitsLayout *m, int width, float *weights) {
                 const int quant = words[k / per_word * width + n] >> k % per_word * m->bits &
                                   ((1 << m->bits) - 1);
                 weights[(b * m->block + k) * width + n] =
-                    (quant - (1 << (m->bits - 1)) - offset) * scale;
+                    (m->has_levels ? m->levels[quant] : quant - (1 << (m->bits - 1)) - offset) *
+                    scale;
             }
         }
     return panel;
@@ -61,6 +62,8 @@ static void test_product(const NBitsGemmOps *ops, int rows, int columns, int bit
         .epilogue = &epilogue,
         .y = random_floats(rows * columns),
     };
+    p.layout.has_levels = bits == 4 && !by_integers && !p.layout.has_zeros && pick(0, 1);
+    EACH (i, 16) p.layout.levels[i] = uniform(-8, 8);
     const char *panel = random_panel(&p.layout, width, weights);
     if (by_integers) {
         p.x_stride = p.layout.blocks * (sizeof(BlockHeader) + block);

@@ -1,4 +1,4 @@
-"""Key and value caches: the steps that append to them, and their quantised forms."""
+"""Key and value caches: the steps that append to them, and their shared and quantised forms."""
 
 from __future__ import annotations
 
@@ -50,6 +50,40 @@ def append_to_window(
     new: Value, starts: Value, ends: Value, first_queries: Value, past: Value, *, window: int
 ) -> Recipe:
     return kernels.AppendToWindow(window)
+
+
+class SharedBuffers(NamedTuple):
+    """Caches of a fixed capacity, of which `past_length` positions are filled.
+
+    A beam search that does not reorder them says, in `indirection` of [batch, beams, capacity],
+    from which beam's cache each position is to be read.
+    """
+
+    past_length: Value
+    indirection: Value | None
+
+    def length(self, g: Builder) -> Value:
+        return g.Cast(g.Reshape(self.past_length, [1]), to=INT64)
+
+    def append(self, g: Builder, past: Value, new: Value, total: Value) -> Value:
+        starts = g.Expand(self.length(g), g.Shape(past, end=1))
+        return g.op(APPEND, g.Transpose(new, perm=[0, 2, 1, 3]), starts, total, past)
+
+    def read(self, g: Builder, cache: Value, total: Value) -> Value:
+        if self.indirection is None:
+            return cache
+        rows, heads, capacity = (g.Shape(cache, start=i, end=i + 1) for i in range(3))
+
+        def count_to(size: Value, *shape: int) -> Value:
+            return g.Reshape(g.Range(g.constant(0, INT64), g.Squeeze(size), 1), shape)
+
+        own, positions = count_to(rows, -1, 1, 1), count_to(total, -1)
+        chosen = g.Cast(g.Slice(self.indirection, [0], total, [2]), to=INT64)
+        first_beam = g.Sub(own, g.Mod(own, g.Shape(chosen, start=1, end=2)))
+        source = g.Add(first_beam, g.Reshape(chosen, g.Concat(rows, [1, -1], axis=0)))
+        source = g.Where(g.Less(positions, self.length(g)), source, own)
+        head = g.Add(g.Mul(source, heads), count_to(heads, -1, 1))
+        return g.Gather(g.Flatten(cache, axis=3), g.Add(g.Mul(head, capacity), positions))
 
 
 class Quantisation(NamedTuple):

@@ -13,6 +13,7 @@ from ortpy.compiler.graph.ir import Node, Value
 from ortpy.compiler.opdef.builder import Builder, rank_of
 from ortpy.compiler.opdef.registry import MICROSOFT, composite
 from ortpy.compiler.opdef.signature import Ints
+from ortpy.compiler.ops.attention.caches import SharedBuffers
 from ortpy.compiler.ops.attention.standard import (
     MASKED,
     Mask,
@@ -61,9 +62,9 @@ def _are_equally_long(query: Value, key: Value) -> bool:
     return bool(query.shape and key.shape and query.shape[2] == key.shape[2])
 
 
-def _causal_mask(g: Builder, query: Value, key: Value, offset: Value | None) -> Mask:
+def _causal_mask(g: Builder, query: Value, total: Value, offset: Value | None) -> Mask:
     """As in onnxruntime, the last query sees every key, even where there are more new keys."""
-    count, total = length_of(g, query, 2), length_of(g, key, 2)
+    count = length_of(g, query, 2)
     queries = g.Unsqueeze(positions(g, count), [1])
     own = queries if offset is None else g.Add(queries, offset)
     last_seen = g.Where(g.Equal(queries, g.Sub(count, 1)), total, own)
@@ -81,28 +82,38 @@ def _attend_with_past(
     scale: float | None,
     fill: float,
     scores_at: int | None = None,
+    buffers: SharedBuffers | None = None,
 ) -> list[Value]:
     """Sizes are read from `source`, the keys before their heads are split: those stay views."""
     query, key, value = heads
     added = length_of(g, source, 2 if source.rank == 4 else 1)
+    seen, total, present = None, added, [key, value]
     if past:
-        key, value = g.Concat(past[0], key, axis=2), g.Concat(past[1], value, axis=2)
-    masks = []
-    if padding is not None:
-        total = g.Add(length_of(g, past[0], 2), added) if past else added
-        masks.append(_padding_mask(g, padding, length_of(g, source, 0), total, fill))
-    offsets = length_of(g, past[0], 2) if past and unidirectional else None
+        seen = buffers.length(g) if buffers else length_of(g, past[0], 2)
+        total = g.Add(seen, added)
+    if buffers:
+        present = [buffers.append(g, *pair, total) for pair in zip(past, present, strict=True)]
+        key, value = (buffers.read(g, cache, total) for cache in present)
+    elif past:
+        key, value = present = [g.Concat(*pair, axis=2) for pair in zip(past, present, strict=True)]
+    masks = (
+        [] if padding is None else [_padding_mask(g, padding, length_of(g, source, 0), total, fill)]
+    )
+    offsets = seen if unidirectional else None
     if unidirectional and not _are_equally_long(query, heads[1]):
-        masks.append(_causal_mask(g, query, key, offsets))
+        masks.append(_causal_mask(g, query, total, offsets))
         unidirectional, offsets = 0, None
     scoring = Scoring(
         scale or None,
         masks=masks if bias is None else [*masks, Mask(bias)],
         offsets=offsets,
         right=0 if unidirectional else -1,
+        short_masks=bool(buffers),
+        lengths=total if buffers else None,
     )
     output, *scores = attend(g, (query, key, value), scoring, scores_at)
-    return [join_heads(g, swap_heads(g, output)), key, value, *scores]
+    scores = [g.Slice(x, [0], total, [3]) if buffers else x for x in scores]
+    return [join_heads(g, swap_heads(g, output)), *present, *scores]
 
 
 def _fixed_tables(g: Builder, qkv: Value, past: Value | None, width: int) -> list[Value]:
@@ -212,11 +223,76 @@ def multi_head_attention(
     unidirectional: int = 0,
     node: Node,
 ) -> list[Value]:
-    _refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
     if key is None:
         query, key, value = _unpack(g, query, 3)
     elif value is None:
         key, value = _unpack(g, key, 2)
+    return _attend_projected(
+        *(g, (query, key, value), bias, key_padding_mask, attention_bias),
+        *((past_key, past_value), past_sequence_length, cache_indirection),
+        num_heads=num_heads,
+        unidirectional=unidirectional,
+        scale=scale,
+        fill=mask_filter_value,
+        scores_at=MASKED if wants(node, 3) else None,
+    )
+
+
+@composite(domain=MICROSOFT)
+def decoder_masked_multi_head_attention(
+    g: Builder,
+    query: Value,
+    key: Value | None = None,
+    value: Value | None = None,
+    mask_index: Value | None = None,
+    attention_bias: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    past_sequence_length: Value | None = None,
+    beam_width: Value | None = None,
+    cache_indirection: Value | None = None,
+    bias: Value | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    output_qk: int = 0,
+    past_present_share_buffer: int = 0,
+    scale: float = 0.0,
+    node: Node,
+) -> list[Value]:
+    """MultiHeadAttention for one token. The beam width shows in the shape of the indirection."""
+    if key is None or value is None:
+        query, key, value = g.several("Split", 3, query, axis=2, num_outputs=3)
+    if past_present_share_buffer and past_key is not None and past_sequence_length is None:
+        raise errors.InvalidGraph("past_present_share_buffer needs past_sequence_length")
+    return _attend_projected(
+        *(g, (query, key, value), bias, mask_index, attention_bias),
+        *((past_key, past_value), past_sequence_length, cache_indirection),
+        num_heads=num_heads,
+        unidirectional=0,
+        scale=scale,
+        fill=mask_filter_value,
+        scores_at=MASKED if wants(node, 3) else None,
+    )
+
+
+def _attend_projected(
+    g: Builder,
+    projections: Sequence[Value],
+    bias: Value | None,
+    padding: Value | None,
+    attention_bias: Value | None,
+    caches: Sequence[Value | None],
+    past_length: Value | None,
+    indirection: Value | None,
+    *,
+    num_heads: int,
+    unidirectional: int,
+    scale: float,
+    fill: float,
+    scores_at: int | None,
+) -> list[Value]:
+    query, key, value = projections
     # Keys and values of rank 4 are a cache, which has its bias already.
     flat = [query] if rank_of(key, (3, 4)) == 4 else [query, key, value]
     if bias is not None:
@@ -225,13 +301,13 @@ def multi_head_attention(
     heads = [swap_heads(g, split_heads(g, x, num_heads)) for x in flat]
     if key.rank == 4:
         heads += [key, value]
-    past = [x for x in (past_key, past_value) if x is not None]
+    past = [x for x in caches if x is not None]
     if len(past) == 1:
         raise errors.InvalidGraph("past_key and past_value must be given together")
+    buffers = SharedBuffers(past_length, indirection) if past and past_length else None
     return _attend_with_past(
-        *(g, key, heads, past, key_padding_mask, attention_bias, unidirectional, scale),
-        mask_filter_value,
-        scores_at=MASKED if wants(node, 3) else None,
+        *(g, key, heads, past, padding, attention_bias, unidirectional, scale, fill),
+        *(scores_at, buffers),
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ortpy._kernels.dtypes import FLOAT32, UINT8
+from ortpy._kernels.dtypes import FLOAT16, FLOAT32, INT4, UINT4, UINT8
 from ortpy._kernels.gemm.n_bits_gemm import integer_block
 from ortpy.compiler.graph.ir import Dim, Fact, Node, Value
 from ortpy.compiler.opdef import kernels
@@ -241,6 +241,10 @@ def gather_block_quantized(
 ) -> Recipe:
     if block_size < 0 or (data.dtype == UINT8 and bits not in (2, 4, 8)):
         raise InvalidGraph(f"{bits} bits in blocks of {block_size} are not a valid format")
+    is_table = data.rank == 2 and gather_axis in (0, -2) and quantize_axis in (1, -1)
+    has_integers = data.dtype in (UINT8, INT4, UINT4) and scales.dtype in (FLOAT32, FLOAT16)
+    if is_table and has_integers and block_size:
+        return kernels.GatherQuantisedRows(bits if data.dtype == UINT8 else 4, block_size)
     return kernels.NumpyKernel(
         partial(_gather_blocks, bits, block_size, gather_axis, quantize_axis)
     )

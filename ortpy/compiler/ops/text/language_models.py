@@ -1,4 +1,4 @@
-"""Feeds the subgraphs of GPT-2 and T5 models, and keeps their caches between steps."""
+"""Feeds the subgraphs of GPT-2, T5 and Whisper models, and keeps their caches between steps."""
 
 from __future__ import annotations
 
@@ -100,45 +100,57 @@ class EncoderDecoder:
         invoke: Invoke,
         encoder: Subgraph,
         decoder: Subgraph,
-        ids: Array,
-        mask: Any,
+        source: list[Array],
+        start: Array,
         *,
-        pad: int,
-        start_token: int,
         takes_whole_sequences: bool,
     ) -> None:
+        """`source` is T5's ids and mask, or Whisper's features."""
         self.invoke, self.encoder, self.decoder = invoke, encoder, decoder
-        self.ids, self.takes_whole_sequences = ids, takes_whole_sequences
-        self.mask = np.logical_or.accumulate(ids != pad, axis=1) if mask is None else mask
-        self.start = np.full((len(ids), 1), start_token, np.int32) if start_token >= 0 else ids
+        self.source, self.start, self.takes_whole_sequences = source, start, takes_whole_sequences
+        self.names = [parameter.name for parameter in decoder.parameters]
         self.cache: list[Array] = []
         self.encoded: list[Array] = []  # what the decoder takes before its cache
         self.crossed: list[Array] = []  # and after it
+        self.rows, self.seen = len(start), 0
 
     def first_logits(self) -> Array:
-        names = [parameter.name for parameter in self.decoder.parameters]
-        self.encoded = [self.ids, self.mask] if "encoder_input_ids" in names else [self.mask]
-        arguments = [self.ids, self.mask, self.start][: len(self.encoder.parameters)]
+        self.encoded = self.source[0 if "encoder_input_ids" in self.names else 1 :]
+        arguments = [*self.source, self.start][: len(self.encoder.parameters)]
         results = self.encoder.run(self.invoke, arguments)
         cached = self.decoder.output_count - 1
         if len(results) == cached:
             past = self.decoder.parameters[1 + len(self.encoded) :][:cached]
-            self.cache, self.crossed = [p.empty_cache(len(self.ids)) for p in past], results
+            self.cache, self.crossed = [p.empty_cache(self.rows) for p in past], results
             return self._decode(self.start)
-        if "encoder_hidden_states" in names:
+        if "encoder_hidden_states" in self.names:
             self.encoded.append(results[1])
         self.cache, self.crossed = results[2 : 2 + cached], results[2 + cached :]
+        self.seen = self.start.shape[1]
         return results[0]
 
     def next_logits(self, sequences: Array, parents: Array | None) -> Array:
         if parents is not None:
             self.cache = [layer[parents] for layer in self.cache]
-            if len(parents) != len(self.encoded[0]):  # later, beams of one input share these
+            if len(parents) != self.rows:  # later, beams of one input share these
                 self.encoded = [array[parents] for array in self.encoded]
                 self.crossed = [array[parents] for array in self.crossed]
+                self.rows = len(parents)
         return self._decode(sequences if self.takes_whole_sequences else sequences[:, -1:])
 
     def _decode(self, ids: Array) -> Array:
-        arguments = [ids, *self.encoded, *self.cache, *self.crossed]
+        extras = []
+        if "past_sequence_length" in self.names:
+            # The caches are buffers, which need room. They are reordered here, so each beam reads
+            # its own.
+            room = ((0, 0), (0, 0), (0, ids.shape[1]), (0, 0))
+            self.cache = [np.pad(layer[:, :, : self.seen], room) for layer in self.cache]
+            extras = [np.array([self.seen])]
+            if "cache_indirection" in self.names:
+                width, length = self.rows // len(self.start), self.seen + ids.shape[1]
+                own = np.tile(np.arange(width)[:, None], (len(self.start), 1, length))
+                extras += [np.array([width]), own]
+        arguments = [ids, *self.encoded, *self.cache, *self.crossed, *extras]
         logits, *self.cache = self.decoder.run(self.invoke, arguments)
+        self.seen += ids.shape[1]
         return logits

@@ -1,7 +1,8 @@
-"""Greedy search and beam search over a language model."""
+"""Greedy search, sampling and beam search over a language model."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,8 @@ class Rules(NamedTuple):
     ngram_size: int
     vocab_mask: Array | None
     prefix_vocab_mask: Array | None
+    temperature: float = 1.0
+    last_rule: Callable[[Array, Array], None] | None = None  # changes the scores, given sequences
 
     def last_logits(self, logits: Array, rows: int) -> Array:
         """A float32 copy of the last token's, without any padding of the vocabulary."""
@@ -54,6 +57,11 @@ class Rules(NamedTuple):
             scores[mask] = FORBIDDEN
         if length < self.min_length and 0 <= self.eos < width:
             scores[:, self.eos] = FORBIDDEN
+        if self.temperature != 1:
+            with np.errstate(over="ignore"):
+                scores /= np.float32(self.temperature)
+        if self.last_rule is not None:
+            self.last_rule(scores, sequences)
 
 
 def _checked_mask(mask: Array, shape: tuple[int, ...], name: str) -> Array:
@@ -63,7 +71,9 @@ def _checked_mask(mask: Array, shape: tuple[int, ...], name: str) -> Array:
     return forbidden
 
 
-def greedy_search(model: LanguageModel, rules: Rules) -> Array:
+def greedy_search(
+    model: LanguageModel, rules: Rules, choose: Callable[[Array], Array] = lambda x: x.argmax(1)
+) -> Array:
     """[batch, max_length]. The end token and all after it are padding."""
     rows, start = model.start.shape
     sequences = np.full((rows, rules.max_length), rules.pad, np.int32)
@@ -74,12 +84,44 @@ def greedy_search(model: LanguageModel, rules: Rules) -> Array:
         logits = model.first_logits() if is_first else model.next_logits(so_far, None)
         scores = rules.last_logits(logits, rows)
         rules.apply(scores, so_far, is_first=is_first)
-        tokens = scores.argmax(1)
+        tokens = choose(scores)
         ended |= tokens == rules.eos
         if ended.all():
             break
         sequences[:, length] = np.where(ended, rules.pad, tokens)
     return sequences
+
+
+class TopP:
+    """Draws each row's token from the likeliest, with onnxruntime's random numbers on Linux."""
+
+    MULTIPLIER, MODULUS = 16807, 2**31 - 1  # Park and Miller's generator
+
+    def __init__(
+        self, share: float, least_kept: int, is_custom: bool, fill: float, seed: int
+    ) -> None:
+        self.share, self.least_kept, self.is_custom, self.fill = share, least_kept, is_custom, fill
+        self.state = seed % self.MODULUS or 1
+        self.filtered = np.empty((0, 0), np.float32)  # the last step's scores
+
+    def __call__(self, scores: Array) -> Array:
+        order = np.argsort(-scores if self.is_custom else scores, axis=1, kind="stable")
+        sums = np.exp(_log_softmax(np.take_along_axis(scores, order, 1))).cumsum(1)
+        if self.is_custom:  # each token that follows the share
+            dropped = np.pad(sums[:, :-1] > self.share, ((0, 0), (1, 0)))
+        else:  # the unlikeliest, as far as they fit in the rest; never the likeliest
+            dropped = sums <= np.float32(1) - np.float32(self.share)
+            dropped[:, -max(self.least_kept, 1) :] = False
+        scores[np.nonzero(dropped)[0], order[dropped]] = self.fill
+        self.filtered = scores
+        sums = np.exp(scores.astype(np.float64) - scores.max(1, keepdims=True)).cumsum(1)
+        drawn = [np.searchsorted(row[:-1], self._uniform() * row[-1], "right") for row in sums]
+        return np.array(drawn)
+
+    def _uniform(self) -> float:
+        low = self.state * self.MULTIPLIER % self.MODULUS
+        self.state = low * self.MULTIPLIER % self.MODULUS
+        return (low - 1 + (self.state - 1) * (self.MODULUS - 1)) / (self.MODULUS - 1) ** 2
 
 
 class Beams(NamedTuple):
@@ -114,12 +156,15 @@ class Finished:
 def beam_search(
     model: LanguageModel, rules: Rules, beams: Beams, *, keeps_scores: bool
 ) -> list[Array]:
-    """The sequences, their scores, and if asked for, each step's score of every continuation."""
+    """The sequences, their scores, if asked for each step's score of every continuation, and the
+    probabilities of the first token.
+    """
     batch, start = model.start.shape
     finished = [Finished(beams) for _ in range(batch)]
     # Beams are alike at first, so the prompt is run once for each member and not for each beam.
     members = np.repeat(np.arange(batch), beams.width)
     scores = _log_softmax(rules.last_logits(model.first_logits(), batch))
+    first_probabilities = np.exp(scores)
     rules.apply(scores, model.start, is_first=True)
     scores, sequences = scores[members], model.start[members]
     totals = np.tile(np.array([0] + [UNSTARTED] * (beams.width - 1), np.float32), batch)
@@ -141,7 +186,7 @@ def beam_search(
     for member, sequence, total in zip(members, sequences, totals, strict=True):
         if not finished[member].is_final:
             finished[member].add(sequence, total)
-    return [*_best_of(finished, rules, beams.returned), history]
+    return [*_best_of(finished, rules, beams.returned), history, first_probabilities]
 
 
 def _advance(
