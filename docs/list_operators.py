@@ -1,5 +1,11 @@
-"""Rewrites the tables of operators.md from the registry: `python docs/list_operators.py`."""
+"""Rewrites the tables of operators.md from the registry: `python docs/list_operators.py`.
 
+With `--onnxruntime`, it also asks the installed onnxruntime which CPU operators it has.
+"""
+
+import os
+import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +21,9 @@ from ortpy.compiler.passes.simplify.expand import NEWEST_OPSETS
 from ortpy.runtime.kernel_index import MODULES, kernel_class
 
 MARKER = "<!-- The rest is written by docs/list_operators.py. -->\n"
+MISSING = "## Missing operators"
+# onnxruntime's optimiser writes these for its own memory layouts, and for no other machine.
+LAYOUT_DOMAINS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
 PYTHON_KERNELS = {"NumpyKernel", "Driver"}
 
 
@@ -67,7 +76,43 @@ def row(domain: str, name: str, operators: list[Operator], first: int) -> str:
     return f"| {name} | {ways} |" if domain == INTERNAL else f"| {name} | {versions} | {ways} |"
 
 
-def updated(page: str) -> str:
+def onnxruntime_operators() -> tuple[str, set[str]]:
+    """The version, and the operators that have a CPU kernel."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+    from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
+
+    return onnxruntime.__version__, {
+        f"{kernel.domain}.{kernel.op_name}".lstrip(".")
+        for kernel in get_all_opkernel_def()
+        if kernel.provider == "CPUExecutionProvider" and kernel.domain not in LAYOUT_DOMAINS
+    }
+
+
+def listed_operators(page: str) -> tuple[str, set[str]]:
+    """The same, of those that the page lists. They differ between onnxruntime's builds."""
+    section = page.partition(MISSING)[2]
+    rows = re.findall(r"^\| `(.+)` \| (.+) \|$", section, re.MULTILINE)
+    names = {f"{domain}.{name}" for domain, listed in rows for name in listed.split(", ")}
+    version = re.findall(r"onnxruntime (\S+) has", section)[0]
+    return version, {re.sub(r"^ai\.onnx\.(?=\w+$)", "", name) for name in names}
+
+
+def missing_section(version: str, theirs: set[str]) -> list[str]:
+    by_domain = defaultdict(list)
+    for op in sorted(theirs - OPERATORS.keys() - {"Constant"}):
+        domain, _, name = op.rpartition(".")
+        by_domain[domain or "ai.onnx"].append(name)
+    return [
+        *("", MISSING, ""),
+        f"onnxruntime {version} has CPU kernels for these, and ortpy has none. Those of its",
+        "internal memory layouts are left out.",
+        *("", "| Domain | Operators |", "|---|---|"),
+        *(f"| `{domain}` | {', '.join(names)} |" for domain, names in sorted(by_domain.items())),
+    ]
+
+
+def updated(page: str, asks_onnxruntime: bool = False) -> str:
     import_all_operators()
     versions = defaultdict(list)
     for schema in defs.get_all_schemas_with_history():
@@ -82,9 +127,11 @@ def updated(page: str) -> str:
         title = "Internal operators" if domain == INTERNAL else domain or "ai.onnx"
         lines += ["", f"## {title}", "", f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
         lines += rows[domain]
+    theirs = onnxruntime_operators() if asks_onnxruntime else listed_operators(page)
+    lines += missing_section(*theirs)
     return page.partition(MARKER)[0] + MARKER + "\n".join(lines) + "\n"
 
 
 if __name__ == "__main__":
     path = Path(__file__).with_name("operators.md")
-    path.write_text(updated(path.read_text()))
+    path.write_text(updated(path.read_text(), "--onnxruntime" in sys.argv))

@@ -38,6 +38,7 @@ cdef extern from "micro/n_bits_gemm.h" nogil:
         const float *bias
         const Epilogue *epilogue
         float *y
+        bint deterministic
     ctypedef struct NBitsGemmOps:
         int panel_width, tile_rows, integer_bits, integer_block
         void (*quantise)(const float *, int64_t, char *, int, int) noexcept nogil
@@ -212,7 +213,7 @@ cdef void multiply_expanded(Plan *p, const char *panel, int64_t row, int64_t row
     cdef Product floats = product(
         <float *>p.product.x + row * m.depth, m.depth, rows, &b, y, m.columns
     )
-    floats.bias = p.product.bias + column
+    floats.bias, floats.deterministic = p.product.bias + column, p.product.deterministic
     multiply_alone(&floats)
     if epilogue:
         epilogue.whole(epilogue, y, m.columns, row, rows, column, b.columns)
@@ -247,7 +248,7 @@ cdef class NBitsGemm(Kernel):
         p.rows, p.width = span(x, 0, x.rank - 1), ops.panel_width
         if self.quantised:
             p.method, p.worker_scratch = INTEGERS, round_up(2 * m.panel_size, 64)
-        elif p.rows < EXPANDED_ROWS and m.depth % 8 == 0:
+        elif (p.rows < EXPANDED_ROWS or call.frame.deterministic) and m.depth % 8 == 0:
             p.method, p.worker_scratch = FLOATS, 0
         else:
             p.method, p.width = EXPANDED, float_layout(m.depth, 1 << 10).width
@@ -262,7 +263,7 @@ cdef class NBitsGemm(Kernel):
         p.product, p.scratch = self.product, call.scratch
         p.panels = <char *>self.weights.storage.data
         p.product.x, p.product.y = <char *>call.inputs[0].data, <float *>call.outputs[0].data
-        p.product.epilogue = call.epilogue
+        p.product.epilogue, p.product.deterministic = call.epilogue, call.frame.deterministic
         cdef int64_t most_rows = max(CACHED_ROWS // p.product.x_stride, FEWEST_ROWS)
         p.tiling = tiling(p.rows, ops.tile_rows, round_up(most_rows, ops.tile_rows), 1,
                           ceil_div(m.columns, p.width))

@@ -106,9 +106,8 @@ INLINE vf centred_weight(const NBitsLayout *layout, vi word, int index, const in
 
 INLINE void add_float_block(const NBitsLayout *layout, const char *header, const float *const *x,
                             int64_t k, int64_t end, vf totals[][VECTORS], const int rows,
-                            const int form, const int has_zeros) {
+                            const int form, const int has_zeros, const int chains) {
     const int bits = form == BYTES ? 8 : 4;
-    const int chains = rows * 8 <= REGISTERS / 2 ? 2 : 1;  // to hide the latency of few rows
     const char *words = header + layout->header_size;
     vf sums[2][TILE_ROWS][VECTORS] = {0}, zero[VECTORS];
     if (has_zeros) EACH_VECTOR zero[v] = load_factors(layout, header, VECTORS + v);
@@ -141,9 +140,16 @@ INLINE void float_tile(const NBitsProduct *p, const char *panel, int64_t row, in
     }
     for (int64_t k = 0; k < layout->depth; k += layout->block) {
         const int64_t end = k + layout->block < layout->depth ? k + layout->block : layout->depth;
-        if (form != LEVELS && layout->has_zeros)
-            add_float_block(layout, panel, x, k, end, totals, rows, form, 1);
-        else add_float_block(layout, panel, x, k, end, totals, rows, form, 0);
+#define ADD_BLOCK(chains)                                                         \
+    if (form != LEVELS && layout->has_zeros)                                      \
+        add_float_block(layout, panel, x, k, end, totals, rows, form, 1, chains); \
+    else add_float_block(layout, panel, x, k, end, totals, rows, form, 0, chains)
+        // Two chains of sums hide the latency of few rows, but round differently from one.
+        if (rows * 8 <= REGISTERS / 2 && !p->deterministic) {
+            ADD_BLOCK(2);
+        } else {
+            ADD_BLOCK(1);
+        }
         panel += layout->header_size + layout->block * bits / 32 * STEP_SIZE;
     }
     write_tile(p, totals, row, column, rows);

@@ -33,6 +33,7 @@ typedef struct {
     const float *bias;  // readable to the end of the last panel
     const Epilogue *epilogue;
     float *y;
+    int deterministic;  // a row is summed in the same order however many there are
 } NBitsProduct;
 
 typedef struct {

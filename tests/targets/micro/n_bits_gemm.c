@@ -60,6 +60,7 @@ static void test_product(const NBitsGemmOps *ops, int rows, int columns, int bit
         .x_stride = 4 * depth,
         .bias = random_floats(width),
         .epilogue = &epilogue,
+        .deterministic = pick(0, 1),
         .y = random_floats(rows * columns),
     };
     p.layout.has_levels = bits == 4 && !by_integers && !p.layout.has_zeros && pick(0, 1);
