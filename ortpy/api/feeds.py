@@ -157,7 +157,9 @@ def as_tensor(value: Any, dtype: int, role: str) -> Array:
     if array.dtype == wanted:
         return array
     if is_python or isinstance(value, np.generic):
-        if is_python and wanted.kind in "iu" and array.dtype.kind == "f":
+        if array.dtype.kind in "SU":  # one string has made text of all
+            array = np.array(value, object)
+        elif is_python and wanted.kind in "iu" and array.dtype.kind == "f":
             array = _with_exact_integers(value, array)
         return without_loss(array, wanted, role)
     if array.dtype.newbyteorder("=") == wanted:
@@ -212,9 +214,7 @@ def without_loss(array: Array, wanted: np.dtype[Any], role: str) -> Array:
     if array.dtype.hasobject and all(isinstance(x, int | float) for x in array.flat):
         array = _from_python_numbers(array, wanted, role)
     if array.dtype.kind in "OSUTMm" or (array.dtype.kind == "c" and wanted.kind != "c"):
-        odd = (x for x in array.ravel().tolist() if not isinstance(x, int | float))
-        found = "text" if array.dtype.kind in "SUT" else repr(next(odd, array.dtype))[:40]
-        raise InvalidArgument(f"{role} must be {wanted.name}, but holds {found}")
+        raise InvalidArgument(f"{role} must be {wanted.name}, but holds {_first_odd_item(array)}")
     with np.errstate(all="ignore"):
         converted = array.astype(wanted)
         if "float" in wanted.name or wanted.kind == "c":  # rounding is expected, overflow is not
@@ -224,6 +224,15 @@ def without_loss(array: Array, wanted: np.dtype[Any], role: str) -> Array:
     if lost.any():
         raise InvalidArgument(f"{role} is {wanted.name}, which cannot hold {array[lost][0]}")
     return converted
+
+
+def _first_odd_item(array: Array) -> str:
+    for index, item in enumerate(array.ravel().tolist()):
+        if not isinstance(item, int | float):
+            place = [int(axis) for axis in np.unravel_index(index, array.shape)]
+            kind = "the text " if isinstance(item, str) else ""
+            return f"{kind}{item!r:.40}" + (f" at {place}" if place else "")
+    return str(array.dtype)
 
 
 def _as_strings(value: Any, role: str) -> Array:

@@ -182,6 +182,15 @@ def _parse_json(text: str | bytes, where: str) -> Any:
         return json.loads(text, object_pairs_hook=without_repeats)
     except UnicodeDecodeError:
         raise InvalidArgument(f"{where} is not UTF-8 text: save it in that encoding") from None
+    except json.JSONDecodeError as error:
+        if not error.doc.strip():
+            raise InvalidArgument(f"{where} is empty") from None
+        found = error.doc[error.pos :][:20].splitlines()
+        raise InvalidArgument(
+            f"{where} is not valid JSON: {error.msg} (line {error.lineno}, column {error.colno}, "
+            f"at {repr(found[0]) if found else 'the end'}). JSON has no comments, trailing commas "
+            "or single quotes"
+        ) from None
     except ValueError as error:
         raise InvalidArgument(f"{where} is not valid JSON: {error}") from None
 

@@ -124,6 +124,6 @@ def _label(node: Node, step: Lowered) -> Label:
         producer = Origin(*makers[0]) if makers else None
         return Operand(role, source.name, producer, source.constant is not None, is_image)
 
-    operands = [value and operand(index, value) for index, value in enumerate(step.inputs)]
+    operands = [operand(i, value) if value else None for i, value in enumerate(step.inputs)]
     origins = tuple(Origin(*origin) for origin in node.origins)
     return Label(principal.op, origins, operands, [value.name for value in node.outputs])

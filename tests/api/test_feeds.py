@@ -54,7 +54,7 @@ def test_converted(value, want):
         ([300], np.uint8([0]), "cannot hold 300"),
         ([-1], np.uint64([0]), "cannot hold -1"),
         ([1e40], f32([0]), "cannot hold"),
-        (["1"], f32([0]), "must be float32"),
+        ([2, "1"], f32([0, 0]), r"must be float32, but holds the text '1' at \[1\]"),
         ([[1], [2, 3]], f32([[0], [0]]), "rectangular"),
         ([10**40], f32([0]), "cannot hold"),
         ([10**5000], np.zeros(1), "cannot hold a number of 16610 bits"),

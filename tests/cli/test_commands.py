@@ -126,6 +126,22 @@ def test_json_is_strict_and_reads_back(ortpy):
     assert "appears twice" in ortpy("run echo.onnx twice.json", 1)
 
 
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [
+        ("\ufeff\r\n", "is empty"),
+        ('```json\n{"x": [[1, 2, 3]]}\n```', "line 1, column 1, at '```json'"),
+        ('{\r\n  // three\r\n  "x": [[1, 2, 3]]}', "line 2, column 3, at '// three'"),
+        ('{"x": [[1, 2, 3]],}', "trailing commas"),
+        ('{"x": [[1, "N/A", 3]]}', "the text 'N/A' at [0, 1]"),
+        ('{"x": [[1, 2, null]]}', "None at [0, 2]"),
+    ],
+)
+def test_json_as_people_write_it_gets_the_place_of_the_fault(ortpy, text, fault):
+    Path("x.json").write_bytes(text.encode())
+    assert fault in ortpy("run model.onnx x.json", 1)
+
+
 def test_a_float_takes_a_json_number_however_it_is_spelt(ortpy):
     onnx.save(build("y = Identity(x)", {"x": rand(5)}), "echo.onnx")
     answer = ortpy(f'run echo.onnx x=[{10**20},-{2**64},1E+2,-0,"Infinity"] --json')["y"]

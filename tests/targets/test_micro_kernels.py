@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from functools import cache, partial
 
 import pytest
 from targets.toolchain import HOST, NATIVE, ROOT, TESTS, Toolchain
@@ -23,11 +24,7 @@ ARM_CPUS = {
     "neoni8mm": "max",
     "neonbf16": "max",
 }
-
-
-@pytest.fixture(scope="module")
-def host():
-    return Toolchain()
+ON_HOST = Toolchain()
 
 
 @pytest.fixture(scope="module")
@@ -46,10 +43,18 @@ def linked(toolchain, family, folder):
     return toolchain.link(folder / family, sources, [family, *ALSO_LINKED.get(family, [])])
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_on_this_cpu(family, host, tmp_path):
-    passed = host.run(linked(host, family, tmp_path), host.sets(family))
-    assert set(available_isas()) <= set(passed)
+@pytest.fixture(scope="module")
+def host_program(tmp_path_factory):
+    return cache(partial(linked, ON_HOST, folder=tmp_path_factory.mktemp("micro")))
+
+
+@pytest.mark.parametrize(
+    ("family", "name"), [(family, name) for family in FAMILIES for name in ON_HOST.sets(family)]
+)
+def test_on_this_cpu(family, name, host_program):
+    if ON_HOST.run(host_program(family), [name]) != [name]:
+        assert name not in available_isas()
+        pytest.skip(f"this CPU cannot run {name}")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
