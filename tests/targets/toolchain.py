@@ -5,7 +5,7 @@ import platform
 import shlex
 import subprocess
 import sysconfig
-from contextlib import chdir
+from contextlib import chdir, contextmanager
 from pathlib import Path
 
 from native_build import COMMON_FLAGS, NATIVE, RELEASE_FLAGS, Compiler
@@ -13,6 +13,12 @@ from native_build import COMMON_FLAGS, NATIVE, RELEASE_FLAGS, Compiler
 ROOT = Path(__file__).parents[2]
 TESTS = Path(__file__).parent / "micro"
 HOST = platform.machine().replace("arm64", "aarch64")
+
+
+@contextmanager
+def in_root():
+    with chdir(ROOT):
+        yield
 
 
 class Toolchain:
@@ -25,11 +31,11 @@ class Toolchain:
         self.compiler = Compiler(command, machine, Path("build/objects", system), RELEASE_FLAGS)
         self.emulator = list(emulator)
 
-    @chdir(ROOT)
+    @in_root()
     def sets(self, family):
         return [set_.name for set_ in self.compiler.sets_for(NATIVE / "micro" / f"{family}.c")]
 
-    @chdir(ROOT)
+    @in_root()
     def link(self, program, sources, families=()):
         native = [NATIVE / "target.c", *(NATIVE / "micro" / f"{name}.c" for name in families)]
         units = [unit for source in native for unit in self.compiler.units(source)]
