@@ -105,6 +105,7 @@ class SessionOptions(Options):
     profile_file_prefix: str = "onnxruntime_profile_"
     log_severity_level: int = -1
     logid: str = ""
+    use_deterministic_compute: bool = False
 
     # ortpy's own
     memory_limit: int = 0  # bytes of intermediate tensors in one call; 0 is the machine's memory
@@ -122,7 +123,6 @@ class SessionOptions(Options):
     enable_mem_pattern: bool = True
     enable_mem_reuse: bool = True
     log_verbosity_level: int = 0
-    use_deterministic_compute: bool = False
 
     def __init__(self) -> None:
         self._config: dict[str, str] = {}

@@ -70,7 +70,7 @@ cdef class TypedMatMul(Kernel):
             return 0
         if dtype == FLOAT64:
             kind = REALS
-        cdef bint is_thin = p.columns <= 2 or p.rows <= FEW_ROWS
+        cdef bint is_thin = p.columns <= 2 or (p.rows <= FEW_ROWS and not call.frame.deterministic)
         cdef bint by_dots = is_thin and p.k_stride == 1 and p.depth >= LEAST_DOT_DEPTH
         plan.call, plan.multiply = call, ops.by_dots[kind] if by_dots else ops.by_tiles[kind]
         plan.row_blocks = ceil_div(p.rows, BLOCK_ROWS)
