@@ -6,12 +6,15 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
+from racing.answers import PRECISION_TOLERANCES
 from racing.results import COLUMNS, PEERS, TITLES, Result, load
 
 GROUPS = {
     "float32": "Float32 models",
     "quantised": "Quantised models",
+    "int16": "int16 (the peers stay in float32)",
     "bfloat16": "bfloat16 (onnxruntime stays in float32)",
+    "int8": "int8 (the peers stay in float32)",
     "classical": "Classical machine learning",
     "batch": "Batch sizes",
     "padded": "Padded batches",
@@ -59,7 +62,7 @@ def table(group: str, by_threads: dict[int, dict[str, Result]]) -> Iterator[str]
 def row_of(group: str, result: Result) -> list[str]:
     cost, *others = result.cells()
     share = f"{result.share_of_peak:.1%}" if result.share_of_peak else "-"
-    error = f"{result.error:.2g}" if group == "bfloat16" else "-"
+    error = f"{result.error:.2g}" if group in PRECISION_TOLERANCES else "-"
     return [cost, *others[-len(PEERS) :], share, error]
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ortpy._kernels.gemm import float_gemm as gemm
-from racing.answers import BFLOAT16_TOLERANCE, FLOAT_TOLERANCE, QUANTISED_TOLERANCES
+from ortpy.runtime.precisions import is_gainful
+from racing.answers import FLOAT_TOLERANCE, PRECISION_TOLERANCES, QUANTISED_TOLERANCES
 from racing.race import Case
 from racing.workloads import Calls, Detections, Generation, PaddedStates, Workload
 from reference_models import FLOAT_MODELS, QUANTISED_MODELS, inputs, read_feed
@@ -50,14 +50,16 @@ def test_classical(race: Racer, folder: Path, name: str, rows: int) -> None:
     race(case_of(f"classical/{name}-x{rows}", folder, Calls(feed)))
 
 
-@pytest.mark.skipif(not gemm.HAS_BFLOAT16, reason="this CPU has no bfloat16 instructions")
+@pytest.mark.parametrize("precision", PRECISION_TOLERANCES)
 @pytest.mark.parametrize(
     "name", ["resnet50", "minilm", "vit-base", "distilbert", "whisper-encoder", "yolov8n"]
 )
-def test_bfloat16(race: Racer, folder: Path, name: str) -> None:
-    """onnxruntime has no such mode, and stays in float32."""
-    case = case_of(f"bfloat16/{name}", folder)
-    race(case._replace(tolerance=BFLOAT16_TOLERANCE, settings={"precision": "bfloat16"}))
+def test_precision(race: Racer, folder: Path, name: str, precision: str) -> None:
+    """The peers stay in float32, except OpenVINO under bfloat16."""
+    if not is_gainful(precision):
+        pytest.skip(f"this CPU gains nothing from {precision}")
+    case, tolerance = case_of(f"{precision}/{name}", folder), PRECISION_TOLERANCES[precision]
+    race(case._replace(tolerance=tolerance, settings={"precision": precision}))
 
 
 @pytest.mark.parametrize("size", [1, 8, 32])

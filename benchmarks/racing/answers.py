@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 FLOAT_TOLERANCE = 1e-3
-BFLOAT16_TOLERANCE = 0.08
+PRECISION_TOLERANCES = {"int16": 3e-3, "bfloat16": 0.08, "int8": 0.05}
 # A quantised graph amplifies a single rounding step, so whole models agree only loosely.
 QUANTISED_TOLERANCES = {"minilm-int8": 0.3, "resnet50-qdq": 0.05, "smollm2-q4": 0.05}
 
