@@ -188,8 +188,10 @@ cdef int describe(ScaledWeights weights, int64_t count, int64_t depth, int64_t c
     weights.matrix.columns, weights.matrix.data, weights.matrix.driver = columns, m, drive
     weights.matrix.driver_scratch = worker_bytes
     m.depth, m.columns, m.bits, m.width = depth, columns, bits, weights.matrix.width
-    cdef int64_t longest = LONGEST_BLOCK * 8 // bits  # 64 words: scaling then costs 3%
-    m.block = round_up(ceil_div(depth, ceil_div(depth, longest)), ROTATED)
+    # Blocks of about 64 words, after which scaling costs 3%.
+    cdef int64_t blocks = (scaled_words(depth, bits) + 32) // 64
+    blocks = max(blocks, ceil_div(depth, LONGEST_BLOCK))
+    m.block = round_up(ceil_div(depth, blocks), ROTATED)
     m.panel_rows = 1 + scaled_panel_rows(depth, m.block, bits)
     m.group_step = factor_count(depth) + round_up(m.panel_rows * stored_width(m), WIDEST_LANES)
     m.slab = slab_of(m)

@@ -78,10 +78,10 @@ static int round_keys(FloatRows keys, int count, int64_t depth, Int16Run *run) {
         vf_store(run->key_scales + first, norms * (1 / NARROW_NORM));
         for (int key = first; key < least(first + LANES, count); key++)
             for (int64_t d = 0; d < depth; d += 2 * LANES) {
-                const float gain = gains[key - first];
+                const vf gain = vf_set(gains[key - first]);
                 vi_store(key_words(run) + key * int16_row_words(depth) + d / 2,
-                         vi_join_halves(vf_to_int(load_part(keys, key, d, depth) * gain),
-                                        vf_to_int(load_part(keys, key, d + LANES, depth) * gain)));
+                         vf_round_to_halves(load_part(keys, key, d, depth),
+                                            load_part(keys, key, d + LANES, depth), gain));
             }
     }
     return count;

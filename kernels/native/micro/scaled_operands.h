@@ -24,27 +24,44 @@
 
 typedef float StagedRow[LONGEST_BLOCK + ROTATED];
 
-// Gathers a row's pieces, times their factors, and returns squares that add up to its squared norm.
-INLINE vf stage_row(const RowBlock *p, int64_t row, float *staged, int unit) {
-    const float *const *entry = p->table ? p->table + row : NULL;
-    vf squares = vf_zero();
+#define TOGETHER 4  // rows that share the bookkeeping of their pieces
+#define EACH_ROW UNROLLED_FOR (int r = 0; r < TOGETHER; r++)
+
+// Gathers the pieces of TOGETHER rows, times their factors, and fills up to a multiple of `unit`
+// with zeros. The lanes of `squares` add up to the rows' squared norms. The last row stands in for
+// any beyond it.
+INLINE void stage_rows(const RowBlock *p, int64_t row, StagedRow *staged, vf *squares, int unit) {
+    const float *const *entries = p->table, *from[TOGETHER];
+    int64_t rows[TOGETHER];
+    vf sums[TOGETHER];
+    EACH_ROW rows[r] = row + r < p->rows ? row + r : p->rows - 1, sums[r] = vf_zero();
     for (int64_t k = 0, skipped = p->skipped; k < p->length; skipped = 0) {
-        const float *from = p->table ? *entry + p->a_offset + skipped : p->a + row * p->a_stride;
-        int64_t end = p->length;
-        if (p->table)
-            entry += p->rows, end = end < k + p->piece - skipped ? end : k + p->piece - skipped;
-        for (; k + LANES <= end; k += LANES, from += LANES) {
-            const vf x = vf_load(from) * vf_load(p->factors + k);
-            vf_store(staged + k, x), squares = vf_fma(x, x, squares);
+        int64_t end = p->length, at = 0;
+        if (p->table) {
+            EACH_ROW from[r] = entries[rows[r]];
+            entries += p->rows, at = p->a_offset + skipped;
+            end = end < k + p->piece - skipped ? end : k + p->piece - skipped;
+        } else {
+            EACH_ROW from[r] = p->a + rows[r] * p->a_stride;
+        }
+#define STAGE(load)                                                  \
+    EACH_ROW {                                                       \
+        const vf x = load * factors;                                 \
+        vf_store(staged[r] + k, x), sums[r] = vf_fma(x, x, sums[r]); \
+    }
+        for (; k + LANES <= end; k += LANES, at += LANES) {
+            const vf factors = vf_load(p->factors + k);
+            STAGE(vf_load(from[r] + at))
         }
         if (k < end) {
-            const vf x = vf_load_n(from, (int)(end - k)) * vf_load(p->factors + k);
-            vf_store(staged + k, x), squares = vf_fma(x, x, squares), k = end;
+            const vf factors = vf_load(p->factors + k);
+            STAGE(vf_load_n(from[r] + at, (int)(end - k)))
+            k = end;
         }
     }
-    if (p->length & (unit - 1))
-        UNROLLED_FOR (int k = 0; k < unit; k += LANES) vf_store(staged + p->length + k, vf_zero());
-    return squares;
+    for (int64_t k = p->length; k < ((p->length + unit - 1) & -unit); k += LANES)
+        EACH_ROW vf_store(staged[r] + k, vf_zero());
+    EACH_ROW squares[r] = sums[r];
 }
 
 // For a block whose squares vanish or overflow. Rewrites it with a norm of 1, and returns the norm
@@ -74,8 +91,10 @@ static int quantise_rows_int16(const RowBlock *block) {
     for (int64_t row = 0; row < p->rows; row += LANES) {
         const int rows = p->rows - row < LANES ? (int)(p->rows - row) : LANES;
         vf squares[LANES];
-        for (int r = 0; r < LANES; r++)
-            squares[r] = r < rows ? stage_row(p, row + r, staged[r], 2 * LANES) : vf_set(1);
+        for (int first = 0; first < LANES; first += TOGETHER)
+            if (first < rows)
+                stage_rows(p, row + first, staged + first, squares + first, 2 * LANES);
+            else EACH_ROW squares[first + r] = vf_set(1);
         const vf norms = vf_sqrt(vf_sum_each(squares));
         float gains[LANES], *scales = p->scales + row;
         vf_store(gains, NARROW_NORM / norms);
@@ -90,8 +109,8 @@ static int quantise_rows_int16(const RowBlock *block) {
             int32_t *words = p->words + (row + r) * p->word_stride;
             const vf gain = vf_set(gains[r]);
             for (int64_t k = 0; k < p->length; k += 2 * LANES, words += LANES)
-                vi_store(words, vi_join_halves(vf_to_int(vf_load(staged[r] + k) * gain),
-                                               vf_to_int(vf_load(staged[r] + k + LANES) * gain)));
+                vi_store(words, vf_round_to_halves(vf_load(staged[r] + k),
+                                                   vf_load(staged[r] + k + LANES), gain));
         }
     }
     return has_infinities;
@@ -108,9 +127,7 @@ INLINE void rotate_across(vf *x, int count) {
 }
 
 INLINE vf rotate_lanes(vf x) {
-    static const int32_t NUMBERS[WIDEST_LANES] = {0, 1, 2,  3,  4,  5,  6,  7,
-                                                  8, 9, 10, 11, 12, 13, 14, 15};
-    const vi lanes = vi_load(NUMBERS);
+    const vi lanes = vi_lane_numbers();
     UNROLLED_FOR (int gap = 1; gap < LANES; gap *= 2)
         x = vf_fma(x, vf_from_int(1 - (lanes & gap) * 2 / gap), vf_permute(x, lanes ^ gap));
     return x;
@@ -138,8 +155,9 @@ static int quantise_rows_int8(const RowBlock *block) {
     _Alignas(64) StagedRow staged[LANES];
     for (int64_t row = 0; row < p->rows; row += LANES) {
         const int rows = p->rows - row < LANES ? (int)(p->rows - row) : LANES;
-        vf lane_peaks[LANES];
-        for (int r = 0; r < rows; r++) stage_row(p, row + r, staged[r], ROTATED);
+        vf lane_peaks[LANES], unused[TOGETHER];
+        for (int r = 0; r < rows; r += TOGETHER)
+            stage_rows(p, row + r, staged + r, unused, ROTATED);
         for (int r = 0; r < LANES; r++)
             lane_peaks[r] = r < rows ? rotate_row(staged[r], padded) : vf_zero();
         const vf peaks = vf_at_least(vf_peak_each(lane_peaks), vf_set(TINY));
