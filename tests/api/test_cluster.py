@@ -26,6 +26,16 @@ def test_arrays_chunked_in_any_way():
     assert_same(ortpy.map_dask(session, data, output="y").compute(), 3 * X)
 
 
+@pytest.mark.parametrize("precision", ["int16", "bfloat16", "int8"])
+def test_chunks_keep_the_precision_of_the_session(precision):
+    x, options = rand(64, 128), ortpy.SessionOptions()
+    options.precision, options.use_deterministic_compute = precision, True
+    model = build("y = MatMul(x, w)", {"x": x}, consts={"w": rand(128, 64)}, dynamic=True)
+    session = ortpy.InferenceSession(model.SerializeToString(), options)
+    scores = ortpy.map_dask(session, da.from_array(x, (10, 128))).compute()
+    assert_same(scores, session.run(None, {"x": x})[0], tol=0)
+
+
 def test_dataframes_keep_their_index():
     table = pd.DataFrame(X.astype(np.float64), index=np.arange(100, 164), columns=list("abcdefgh"))
     scores = ortpy.map_dask(linear(), dd.from_pandas(table, 3)).compute()

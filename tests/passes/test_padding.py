@@ -115,6 +115,14 @@ def test_a_mask_of_another_length_is_refused(attention):
     assert session.run(None, RIGHT)[0].shape == (3, WIDTH)
 
 
+def test_packed_texts_in_int16():
+    """The layers are too small for integers, but attention over the long texts is not."""
+    model = model_of(encoder(ending="mean"))
+    session, plain = skipping(model, precision="int16"), load(model, optimise=False)
+    for feeds in BATCHES:
+        assert_same(session.run(None, feeds)[0], plain.run(None, feeds)[0], tol=2e-3)
+
+
 def test_an_empty_batch():
     feeds = {name: array[:0] for name, array in RIGHT.items()}
     assert load(model_of(encoder("mean"))).run(None, feeds)[0].shape == (0, WIDTH)

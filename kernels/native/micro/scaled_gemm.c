@@ -19,12 +19,28 @@ INLINE vi dot_quads(vi sum, vi a, vi b) {
 #endif
 }
 
-INLINE void step(Sums *sums, const int32_t *a, int64_t a_stride, const int32_t *b, int rows,
-                 int vectors, int bits) {
+// A tile's rows of activations, as two threes: an address can scale the stride by 1 or 2.
+typedef struct {
+    const char *upper, *lower;
+    int64_t stride;
+} Rows;
+
+INLINE vi spread_word(Rows a, int row, int word) {
+    return vi_spread((row < 3 ? a.upper : a.lower) + row % 3 * a.stride + 4 * word);
+}
+
+// Hides the pointers from the compiler, which would keep an offset for each row and spill them.
+INLINE Rows moved_on(Rows a, int words) {
+    a.upper += 4 * words, a.lower += 4 * words;
+    __asm__("" : "+r"(a.upper), "+r"(a.lower), "+r"(a.stride));
+    return a;
+}
+
+INLINE void step(Sums *sums, Rows a, int k, const int32_t *b, int rows, int vectors, int bits) {
     vi weights[MAX_VECTORS];
     UNROLLED_FOR (int v = 0; v < vectors; v++) weights[v] = vi_load(b + v * LANES);
     UNROLLED_FOR (int r = 0; r < rows; r++) {
-        const vi word = vi_spread(a + r * a_stride);
+        const vi word = spread_word(a, r, k);
         UNROLLED_FOR (int v = 0; v < vectors; v++)
             sums[r][v] = bits == 16 ? vi_dot_pairs(sums[r][v], word, weights[v])
                                     : dot_quads(sums[r][v], word, weights[v]);
@@ -33,13 +49,12 @@ INLINE void step(Sums *sums, const int32_t *a, int64_t a_stride, const int32_t *
 
 #ifdef SHORT_STEPS
 // The 16-bit sums take the registers, so the 32-bit ones wait in memory.
-INLINE void short_steps(volatile Sums *sums, const int32_t *a, int64_t a_stride, const int32_t *b,
-                        int rows, int vectors) {
+INLINE void short_steps(volatile Sums *sums, Rows a, const int32_t *b, int rows, int vectors) {
     vbits halves[FULL_ROWS][MAX_VECTORS], weights[MAX_VECTORS];
     UNROLLED_FOR (int s = 0; s < SHORT_STEPS; s++, b += vectors * LANES) {
         UNROLLED_FOR (int v = 0; v < vectors; v++) weights[v] = (vbits)vi_load(b + v * LANES);
         UNROLLED_FOR (int r = 0; r < rows; r++) {
-            const vbits word = (vbits)vi_spread(a + r * a_stride + s);
+            const vbits word = (vbits)spread_word(a, r, s);
             UNROLLED_FOR (int v = 0; v < vectors; v++) {
                 const vbits products = X86(maddubs_epi16)(word, weights[v]);
                 if (s) __asm__ volatile("vpaddw %1, %0, %0" : "+v"(halves[r][v]) : "v"(products));
@@ -56,28 +71,35 @@ INLINE void tile(const ScaledPanel *p, int64_t row, Totals *totals, const char *
                  int64_t fetch_step, int rows, int vectors, int bits) {
     static const Totals nothing[FULL_ROWS];
     const Totals *carried = nothing;
-    const int64_t width = vectors * LANES, a_stride = p->a_stride;
-    const int32_t *a = p->a + row * a_stride, *b = p->b;
+    const int64_t width = vectors * LANES;
+    const int32_t *b = p->b, *first = p->a + row * p->a_stride;
+    Rows a = {(const char *)first, (const char *)(first + (rows > 3) * 3 * p->a_stride),
+              4 * p->a_stride};
     const float *scales = p->row_scales + row;
     for (int64_t left = p->words; left > 0; left -= p->block_words, scales += p->scale_stride) {
-        const int32_t *end = a + (left < p->block_words ? left : p->block_words);
+        const int64_t words = left < p->block_words ? left : p->block_words;
+        const char *end = a.upper + 4 * (words - words % STEPS);
         Sums sums[FULL_ROWS];
         // Loading is free here, while copying a register may take a multiplier's slot.
         EACH_SUM sums[r][v] = bits == 8 ? ((const volatile vi *)b)[v] : vi_set(0);
         b += bits == 8 ? width : 0;
+        while (a.upper != end) {
 #ifdef SHORT_STEPS
-        for (; bits == 8 && a < end; a += SHORT_STEPS, b += SHORT_STEPS * width) {
-            UNROLLED_FOR (int s = 0; s < SHORT_STEPS; s += 2, fetch += 2 * fetch_step)
-                __builtin_prefetch(fetch, 0, 2);
-            short_steps(sums, a, a_stride, b, rows, vectors);
-        }
+            if (bits == 8) {
+                UNROLLED_FOR (int s = 0; s < SHORT_STEPS; s += 2, fetch += 2 * fetch_step)
+                    __builtin_prefetch(fetch, 0, 2);
+                short_steps(sums, a, b, rows, vectors);
+                a = moved_on(a, SHORT_STEPS), b += SHORT_STEPS * width;
+                continue;
+            }
 #endif
-        for (; a + STEPS <= end; a += STEPS)
             UNROLLED_FOR (int s = 0; s < STEPS; s++, b += width, fetch += fetch_step) {
                 __builtin_prefetch(fetch, 0, 2);
-                step(sums, a + s, a_stride, b, rows, vectors, bits);
+                step(sums, a, s, b, rows, vectors, bits);
             }
-        if (bits == 16 && a < end) step(sums, a, a_stride, b, rows, vectors, bits);
+            a = moved_on(a, STEPS);
+        }
+        if (bits == 16 && words % STEPS) step(sums, a, 0, b, rows, vectors, bits);
         EACH_SUM totals[r][v] =
             vf_fma(vf_from_int(vi_settled(sums[r][v])), vf_set(scales[r]), carried[r][v]);
         carried = totals;

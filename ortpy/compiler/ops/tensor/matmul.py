@@ -17,7 +17,6 @@ from ortpy._kernels.dtypes import (
     UINT32,
     UINT64,
     UNKNOWN,
-    numpy_type,
 )
 from ortpy.compiler.graph.ir import Fact, Node, Value
 from ortpy.compiler.opdef import kernels
@@ -76,9 +75,11 @@ def _bfloat16_pairs(matrices: Constant, taps: int) -> Constant:
     *groups, depth, columns = matrices.shape
 
     def pair(values: Array) -> Array:
-        by_pair = values.reshape(-1, 2, taps, columns).transpose(0, 2, 3, 1)
-        words = by_pair.astype(numpy_type(BFLOAT16), order="C").view(np.float32)
-        return words.reshape(*groups, depth // 2, columns)
+        # By hand, because importing ml_dtypes can take longer than the rest of a load.
+        bits = np.where(np.isnan(values), np.float32(np.nan), values).view(np.uint32)
+        halves = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).reshape(-1, 2, taps, columns)
+        words = halves[:, 0] | halves[:, 1] << 16
+        return words.view(np.float32).reshape(*groups, depth // 2, columns)
 
     return matrices.derive(pair, (*groups, depth // 2, columns))
 
