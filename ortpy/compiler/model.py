@@ -45,6 +45,7 @@ def compile_model(file: ModelFile, settings: Settings) -> tuple[Plan, Interface]
         (info.name, with_facts(read_type(info.type), value, size_names))
         for info, value in zip(file.proto.graph.output, results, strict=True)
     ]
+    graph.dismantle()
     arrays = {name: it.array() for name, it in defaults.items() if name not in fixed}
     return plan, Interface(inputs, arrays, outputs, read_metadata(file.proto), tuple(fixed))
 

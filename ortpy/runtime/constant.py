@@ -32,7 +32,9 @@ class Constant:
 
     @classmethod
     def of(cls, array: Array) -> Constant:
-        return cls(code_of(array.dtype), array.shape, lambda: array)
+        constant = cls(code_of(array.dtype), array.shape, array.view)
+        constant._array = array
+        return constant
 
     @classmethod
     def deferred(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -33,43 +34,46 @@ TYPED_FIELDS = {
 def read_tensor(tensor: Message, locate: Locate | None = None) -> Constant:
     dtype, shape = tensor.data_type, _checked_shape(tensor.name, tensor.dims)
     numpy_type, count = dtypes.numpy_type(dtype), math.prod(shape)
-    bits = PACKED_BITS.get(dtype, 8 * numpy_type.itemsize)
-    size = (count * bits + 7) // 8
-
-    def expect(found: int, needed: int, unit: str) -> None:
-        if found != needed:
-            raise InvalidGraph(
-                f"tensor '{tensor.name}' is {dtypes.name_of(dtype)}{list(shape)}, which takes "
-                f"{needed} {unit}, but holds {found}"
-            )
-
-    def decode(data: Array) -> Array:
-        expect(data.size, size, "bytes")
-        if bits < 8:
-            data = _unpack(data, bits, count)
-        elif dtype == dtypes.BOOL:
-            data = data != 0
-        return data.view(numpy_type).reshape(shape)
-
     if dtype == dtypes.STRING:
-        expect(len(tensor.string_data), count, "strings")
+        _expect(tensor, len(tensor.string_data), count, "strings")
         strings = [text.decode(errors="surrogateescape") for text in tensor.string_data]
         return Constant.of(np.array(strings, object).reshape(shape))
+    bits = PACKED_BITS.get(dtype) or 8 * numpy_type.itemsize
+    size = (count * bits + 7) // 8
     if tensor.data_location == TensorProto.EXTERNAL:
         if locate is None:
             raise InvalidGraph(f"tensor '{tensor.name}' has external data, which is out of reach")
-        read = locate(tensor, size)
-        return Constant(dtype, shape, lambda: decode(read()))
+        return Constant(dtype, shape, partial(_decode, tensor, shape, size, locate(tensor, size)))
     if tensor.HasField("raw_data"):
-        return Constant(dtype, shape, lambda: decode(np.frombuffer(tensor.raw_data, np.uint8)))
+        return Constant(dtype, shape, partial(_decode, tensor, shape, size, None))
     field, field_type = TYPED_FIELDS.get(dtype, ("int32_data", np.int32))
     values = np.array(getattr(tensor, field), field_type)
-    if np.issubdtype(field_type, np.integer):  # each holds one element's bits, or one packed byte
+    if values.dtype.kind != "f":  # each holds one element's bits, or one packed byte
         values = values.astype(f"u{numpy_type.itemsize}")
     if bits == 6:  # unlike raw data, these are not packed
-        expect(values.size, count, "values")
+        _expect(tensor, values.size, count, "values")
         return Constant.of(values.view(numpy_type).reshape(shape))
-    return Constant.of(decode(values.view(np.uint8)))
+    return Constant.of(_decode(tensor, shape, size, lambda: values.view(np.uint8)))
+
+
+def _decode(
+    tensor: Message, shape: tuple[int, ...], size: int, read: Callable[[], Array] | None
+) -> Array:
+    data = read() if read else np.frombuffer(tensor.raw_data, np.uint8)
+    _expect(tensor, data.size, size, "bytes")
+    if bits := PACKED_BITS.get(dtype := tensor.data_type):
+        data = _unpack(data, bits, math.prod(shape))
+    elif dtype == dtypes.BOOL:
+        data = data != 0
+    return data.view(dtypes.numpy_type(dtype)).reshape(shape)
+
+
+def _expect(tensor: Message, found: int, needed: int, unit: str) -> None:
+    if found != needed:
+        raise InvalidGraph(
+            f"tensor '{tensor.name}' is {dtypes.name_of(tensor.data_type)}{list(tensor.dims)}, "
+            f"which takes {needed} {unit}, but holds {found}"
+        )
 
 
 def read_sparse_tensor(sparse: Message, locate: Locate | None = None) -> Constant:

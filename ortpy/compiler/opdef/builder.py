@@ -67,7 +67,11 @@ class Builder:
         return self.several(op, 1, *inputs, **attrs)[0]
 
     def several(self, op: str, output_count: int, /, *inputs: Any, **attrs: Any) -> list[Value]:
-        dtype = next((x.dtype for x in inputs if isinstance(x, Value)), FLOAT32) or FLOAT32
+        dtype = FLOAT32
+        for x in inputs:
+            if type(x) is Value:
+                dtype = x.dtype or FLOAT32
+                break
         values = [x if x is None or type(x) is Value else self.constant(x, dtype) for x in inputs]
         while values and values[-1] is None:
             values.pop()
@@ -76,7 +80,7 @@ class Builder:
         operator = operator_of(node)
         operator.signature.complete(node)
         if operator.is_composite:
-            node.detach()
+            node.remove()
             return as_list(operator.call(node, self))[:output_count]
         infer(node)
         self.nodes.append(node)

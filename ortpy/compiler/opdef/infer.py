@@ -12,10 +12,14 @@ from ortpy.compiler.graph.ir import ITEM_TYPES, MAX_ITEMS, Fact, Node, Symbol, V
 from ortpy.compiler.opdef.registry import Operator, find
 from ortpy.runtime.labels import BUGS, MALFORMED, raise_if_strict
 
+_found: dict[tuple[str, int], Operator] = {}
+
 
 def operator_of(node: Node) -> Operator:
-    if (found := find(node.op, node.version)) is None:
-        raise errors.NotImplemented(f"{node}: ortpy has no operator {node.op}")
+    if (found := _found.get(key := (node.op, node.version))) is None:
+        if (found := find(*key)) is None:
+            raise errors.NotImplemented(f"{node}: ortpy has no operator {node.op}")
+        _found[key] = found
     return found
 
 
@@ -56,8 +60,9 @@ def learn(value: Value, fact: Fact) -> None:
     shape, old = fact.shape, value.shape
     if shape is None or shape is old or len(shape) > RANK_LIMIT:
         return
-    if any(isinstance(dim, int) and dim < 0 for dim in shape):
-        return
+    for dim in shape:
+        if type(dim) is int and dim < 0:
+            return
     if old is None or len(old) != len(shape):
         value.shape = tuple([Symbol() if dim is None else dim for dim in shape])
     else:

@@ -21,6 +21,7 @@ Rule = Callable[[Builder, Node], Results]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 ANY = "*"
+COMPOSITE = "()"
 WITH_BODIES = "{}"  # any node that has subgraphs
 MAX_ORIGINS = 64  # a node that absorbs a long chain would otherwise copy the whole list each time
 
@@ -35,7 +36,7 @@ class Rules:
     def __init__(self, *parts: Rules) -> None:
         # A name stands for the Rules of a module that is not yet imported.
         self.entries: list[tuple[set[str], Rule | str]] = [e for p in parts for e in p.entries]
-        self._by_op: dict[str, list[Rule]] = {}
+        self._by_op: dict[tuple[str, int], list[Rule]] = {}
 
     @classmethod
     def deferred(cls, name: str, ops: str) -> Rules:
@@ -73,15 +74,17 @@ class Rules:
         return register
 
     def for_node(self, node: Node) -> list[Rule]:
-        if (found := self._by_op.get(node.op)) is None:
+        if (found := self._by_op.get((node.op, node.version))) is None:
             kinds = {node.op, ANY, WITH_BODIES} if node.graphs else {node.op, ANY}
+            if operator_of(node).is_composite:
+                kinds.add(COMPOSITE)
             found = []
             for ops, rule in self.entries:
                 if not ops.isdisjoint(kinds):
                     found += (
                         _deferred(rule, ops).for_node(node) if isinstance(rule, str) else [rule]
                     )
-            self._by_op[node.op] = found
+            self._by_op[node.op, node.version] = found
         return found
 
 
@@ -99,7 +102,7 @@ def rewrite(
 
     Subgraphs are rewritten too. Whatever loses its last reader is removed.
     """
-    pending, kept = graph.nodes[::-1], []
+    pending, kept, g = graph.nodes[::-1], [], Builder((), in_body=is_body)
     while pending:
         node = pending.pop()
         if node.removed or (not node.outputs[0].uses and _remove_if_unused(node)):
@@ -108,10 +111,11 @@ def rewrite(
             _rewrite_bodies(node, rules, refresh_facts)
         if refresh_facts or node.graphs:
             infer(node)
-        if (written := _apply(rules.for_node(node), node, is_body)) is None:
-            kept.append(node)
+        if (fitting := rules.for_node(node)) and _apply(fitting, node, g):
+            pending += reversed(g.nodes)
+            g.nodes = []
         else:
-            pending += reversed(written)
+            kept.append(node)
     graph.nodes = [node for node in kept if not node.removed]
 
 
@@ -128,25 +132,23 @@ def _rewrite_bodies(node: Node, rules: Rules, refresh_facts: bool) -> None:
         rewrite(body, rules, refresh_facts=refresh_facts, is_body=True)
 
 
-def _apply(rules: list[Rule], node: Node, in_body: bool) -> list[Node] | None:
-    if not rules:
-        return None
-    g = Builder(node.origins[:1], in_body=in_body)
+def _apply(rules: list[Rule], node: Node, g: Builder) -> bool:
+    g.origins = node.origins[:1]
     try:
         for rule in rules:
             if (results := rule(g, node)) is not None:
                 _replace(node, as_list(results), g.nodes)
-                return g.nodes
+                return True
             while g.nodes:  # written by a rule that then gave up
                 g.nodes.pop().detach()
     except Exception:
         with blame(node):
             raise
-    return None
+    return False
 
 
 def _replace(node: Node, results: list[Value], written: list[Node]) -> None:
-    if any(value.uses for value in node.outputs[len(results) :]):
+    if len(results) < len(node.outputs) and any(x.uses for x in node.outputs[len(results) :]):
         raise InvalidGraph(f"{node} lists more outputs than its operator gives")
     for old, new in zip(node.outputs, results, strict=False):
         if old.uses:
@@ -159,14 +161,15 @@ def _replace(node: Node, results: list[Value], written: list[Node]) -> None:
 
 def _pass_on_origins(removed: list[Node], written: list[Node]) -> None:
     """A written node continues a removed one of its operator; the last one absorbs the others."""
+    if not written:
+        return
     heirs = {new.op: new for new in written}
-    for old in removed if written else ():
+    for old in removed:
         if heir := heirs.pop(old.op, None):
             heir.origins = old.origins
-    if written:
-        continued = {origin for new in written for origin in new.origins}
-        absorbed = (o for old in reversed(removed) for o in old.origins if o not in continued)
-        written[-1].origins = (*written[-1].origins, *dict.fromkeys(absorbed))[:MAX_ORIGINS]
+    continued = {origin for new in written for origin in new.origins}
+    absorbed = [o for old in reversed(removed) for o in old.origins if o not in continued]
+    written[-1].origins = (*written[-1].origins, *dict.fromkeys(absorbed))[:MAX_ORIGINS]
 
 
 def _remove_if_unused(node: Node) -> list[Node]:
@@ -175,8 +178,7 @@ def _remove_if_unused(node: Node) -> list[Node]:
     while candidates:
         node = candidates.pop()
         if not node.removed and node.is_unused:
-            node.removed = True
-            node.detach()
+            node.remove()
             removed.append(node)
             candidates += [value.producer for value in node.inputs if value and value.producer]
     return removed

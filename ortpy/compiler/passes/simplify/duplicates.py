@@ -25,8 +25,7 @@ def merge_duplicates(graph: Graph) -> None:
         if (twin := first.setdefault(key, node)) is not node:
             for value, same in zip(node.outputs, twin.outputs, strict=True):
                 value.redirect(same)
-            node.detach()
-            node.removed = True
+            node.remove()
     graph.nodes = [node for node in graph.nodes if not node.removed]
 
 

@@ -8,7 +8,7 @@ from ortpy.compiler.graph.ir import NEWEST, Graph, Node
 from ortpy.compiler.opdef.builder import Builder, NeedsRank
 from ortpy.compiler.opdef.infer import operator_of
 from ortpy.compiler.opdef.registry import find
-from ortpy.compiler.passes.rewrite import ANY, Results, Rules
+from ortpy.compiler.passes.rewrite import COMPOSITE, Results, Rules
 
 NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "com.microsoft": 1}
 SAVED_FOR_ONE_CPU = (
@@ -45,12 +45,12 @@ def check(graph: Graph) -> None:
         operator_of(node).signature.complete(node)
 
 
-@rules.on(ANY)
+@rules.on(COMPOSITE)
 def expand(g: Builder, node: Node) -> Results:
-    operator = operator_of(node)
     try:
-        return operator.call(node, g) if operator.is_composite else None
+        results: Results = operator_of(node).call(node, g)
     except NeedsRank as need:
         from ortpy.compiler.passes.simplify.by_rank import branch_on_rank
 
         return branch_on_rank(g, node, need)
+    return results
