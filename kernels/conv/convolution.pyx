@@ -10,6 +10,7 @@ from ortpy._kernels.conv.filters cimport Filter, Filtering
 from ortpy._kernels.gemm.float_gemm cimport (
     Matrix, Product, FloatWeights, layout, multiply, pack, packed_size, product, scratch_size,
 )
+from ortpy._kernels.gemm.unpacked cimport is_better_unpacked, unpacked
 from ortpy._kernels.conv.taps cimport Taps, input_line, locate_taps
 from ortpy._kernels.conv.window cimport Axis, Geometry
 from ortpy._kernels.conv.winograd cimport Tiles, Winograd
@@ -76,6 +77,12 @@ cdef class Conv(Filter):
             plan.matrix = self.weights.matrix
             plan.copy_at = scratch_size(&plan.matrix, geometry.batch * geometry.output_pixels,
                                         call.threads)
+        elif self.groups == 1 and self.slope == 1 and is_pointwise(geometry) and is_better_unpacked(
+            geometry.batch * geometry.output_pixels, plan.f.inputs, plan.f.outputs, True,
+            call.frame.deterministic,
+        ):
+            plan.matrix, plan.copy_at = unpacked(plan.f.inputs, plan.f.outputs, True), 0
+            plan.matrix.data, plan.f.weights = <void *>plan.f.weights, NULL  # nothing to pack
         else:
             plan.matrix = layout(plan.f.inputs * geometry.taps, plan.f.outputs)
             plan.copy_at = checked_product(packed_size(&plan.matrix), self.groups)

@@ -28,7 +28,7 @@ cdef extern from "micro/gemm.h" nogil:
         const float *addend
         float low, high
         Lookahead *ahead
-        bint is_cold, in_order
+        bint is_cold, has_streams, in_order
 
 
 cdef struct Product
@@ -122,6 +122,7 @@ cdef void aim_panel(Panel *panel, const Product *p, int64_t row, int64_t column,
 cdef void fetch_rows(Lookahead *ahead, const Product *p, int64_t row, int64_t rows,
                      int64_t work) noexcept nogil
 cdef void run_plain_panel(const Panel *panel) noexcept nogil
+cdef void run_column(const Panel *panel) noexcept nogil  # for b of width 1
 # `count` plain products with single float32 panels that follow each other in memory, with no
 # blocking or set-up: product i reads a + i * a_step, and writes rows of b.width at c + i * c_step.
 # Cold weights are fetched before what `ahead` lists, which may be up to three ranges.

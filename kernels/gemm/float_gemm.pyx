@@ -8,7 +8,7 @@ from libc.stdlib cimport free, malloc
 cimport numpy as cnp
 
 from ortpy._kernels.runtime.core cimport (
-    Isa, Storage, active_target, active_isa, ceil_div, checked_product, now,
+    VENDOR_AMD, Isa, Storage, active_isa, active_target, ceil_div, checked_product, now,
     parallel_for, round_up,
 )
 from ortpy._kernels.gemm.tiling cimport (
@@ -53,6 +53,9 @@ cdef enum:
 
 # Of a block: enough arithmetic to hide the arrival of its weights.
 cdef int64_t MIN_ROWS = 96 if ops.lanes == 16 else 48
+
+# Zen 5 reads memory up to twice as fast in one stream as in eight.
+cdef bint STREAMS_PAY = active_target().vendor != VENDOR_AMD or active_target().family < 0x1A
 
 # Shares of the L2 cache, in floats.
 cdef int64_t L2_FLOATS = l2_cache_bytes() // 4
@@ -353,7 +356,7 @@ cdef void run_piece(const Schedule *t, const Piece *piece, Workspace *space) noe
     matrix.data = <char *>matrix.data + group * packed_size(&matrix)
     panel.rows, panel.a_stride, panel.c_stride = rows, p.a_stride, p.c_stride
     panel.ahead, panel.is_cold, ahead.count, ahead.pace = &ahead, not t.resident, 0, 0
-    panel.in_order = p.deterministic
+    panel.in_order, panel.has_streams = p.deterministic, STREAMS_PAY and not p.deterministic
     while True:
         end = min(begin + t.slab, p.b.depth)
         if p.locate != NULL and end > begin:
@@ -483,12 +486,21 @@ cdef void run_plain_panel(const Panel *panel) noexcept nogil:
     ops.panel(panel)
 
 
+cdef void run_column(const Panel *panel) noexcept nogil:
+    ops.column(panel)
+
+
 cdef void multiply(const Call *call, const Product *p) noexcept nogil:
-    if p.rows and p.b.columns:
-        if p.b.driver != NULL:
-            p.b.driver(call, p)
-        else:
-            multiply_plainly(call, p)
+    cdef Product ordered
+    if p.rows == 0 or p.b.columns == 0:
+        return
+    if call != NULL and call.frame.deterministic and not p.deterministic:
+        ordered = p[0]
+        ordered.deterministic, p = True, &ordered
+    if p.b.driver != NULL:
+        p.b.driver(call, p)
+    else:
+        multiply_plainly(call, p)
 
 
 cdef void multiply_alone(const Product *p) noexcept nogil:
@@ -511,7 +523,7 @@ cdef void multiply_series(const float *a, int64_t a_stride, int64_t a_step, int6
     cdef float pace = ahead.pace
     cdef Panel panel
     panel.table, panel.scales, panel.bias, panel.addend = NULL, NULL, NULL, NULL
-    panel.in_order = in_order
+    panel.in_order, panel.has_streams = in_order, STREAMS_PAY and not in_order
     panel.a_stride, panel.taps, panel.depth, panel.rows = a_stride, 1, b.depth, rows
     panel.format, panel.columns, panel.c_stride = FORMAT_FLOAT32, width, b.width
     panel.low, panel.high, panel.ahead, panel.is_cold = -INFINITY, INFINITY, ahead, is_cold

@@ -157,7 +157,7 @@ cdef struct Job:
 
 
 cdef inline int64_t most_rows(int64_t slab) noexcept nogil:
-    return min(max(L2_FLOATS * 7 // 16 // slab, ROW_STEP), MAX_ROWS)
+    return min(max(L2_FLOATS // 2 // slab, ROW_STEP), MAX_ROWS)
 
 
 cdef inline float *staged_rows(Stage *stage) noexcept nogil:
@@ -291,7 +291,7 @@ cdef void run_panel(const Job *job, Stage *stage, Lookahead *ahead, const Piece 
     panel.a_stride, panel.c_stride = STAGED_STRIDE, p.c_stride
     panel.b, panel.format = weights_at(&p.b, index, job.begin), FORMAT_FLOAT32
     panel.scales, panel.ahead = balance.scales + column, ahead
-    panel.is_cold, panel.in_order = not job.resident, True
+    panel.is_cold, panel.has_streams, panel.in_order = not job.resident, False, True
     inner.terms = balance.terms + column * balance.slabs + job.begin // balance.slab * width
     if p.b.format != FORMAT_FLOAT32:
         widened = <float *>(<char *>stage + job.worker_scratch) - balance.slab * width

@@ -3,13 +3,15 @@
 from libc.stdint cimport int64_t
 
 from ortpy._kernels.runtime.core cimport (
-    BFLOAT16, FLOAT32, MAX_RANK, Call, Kernel, Tensor, checked_product, expect_type, optional_input,
+    BFLOAT16, FLOAT32, Call, Kernel, Tensor, checked_product, expect_type, optional_input,
     parallel_ranges, same_shape, set_shape, span,
 )
+from ortpy._kernels.gemm.batches cimport Batches, batch_offsets, plan_batches
 from ortpy._kernels.gemm.float_gemm cimport (
     Matrix, Product, FloatWeights, layout, multiply, multiply_alone, pack, packed_size, panel_count,
     panels_of, product, round_to_bfloat16, scratch_size,
 )
+from ortpy._kernels.gemm.unpacked cimport is_better_unpacked, unpacked
 
 from ortpy._kernels import errors
 
@@ -154,15 +156,13 @@ cdef enum:
     TINY_PRODUCT = 128  # multiply-adds, which take less time than packing for them would
 
 
-cdef struct Batches:
+cdef struct Plan:
     const Call *call
+    Batches batches
     Matrix b
-    int64_t rows, count, k_stride, n_stride
+    bint is_packed  # b is packed into the scratch space, rather than read in place
+    bint shares_batches  # threads take whole products, rather than parts of each
     const float *source  # of the matrix that is being packed by several threads
-    int rank
-    int64_t shape[MAX_RANK]
-    int64_t a_steps[MAX_RANK]
-    int64_t b_steps[MAX_RANK]
 
 
 cdef class MatMul(Kernel):
@@ -173,122 +173,91 @@ cdef class MatMul(Kernel):
         self.transposes_b, self.flushes_denormals = transposes_b, True
 
     cdef int prepare(self, Call *call) except -1 nogil:
-        cdef const Tensor *a = call.inputs[0]
-        cdef const Tensor *b = call.inputs[1]
-        cdef Batches *plan = <Batches *>call.plan
-        cdef int64_t depth, columns = 1
-        expect_type(b, FLOAT32, "b")
-        if b.rank == 0:
-            expect_depth(b, 0)
-        depth = b.shape[0]
-        if b.rank > 1:
-            depth = b.shape[b.rank - 2 + self.transposes_b]
-            columns = b.shape[b.rank - 1 - self.transposes_b]
-        expect_depth(a, depth)
-        plan.call, plan.b = call, layout(depth, columns)
-        plan.rows = a.shape[a.rank - 2] if a.rank > 1 else 1
-        plan.k_stride = 1 if self.transposes_b else columns
-        plan.n_stride = depth if self.transposes_b else 1
-        broadcast_batches(plan, a, b)
-
-        cdef int rank = plan.rank
-        if a.rank > 1:
-            plan.shape[rank] = plan.rows
-            rank += 1
-        if b.rank > 1:
-            plan.shape[rank] = columns
-            rank += 1
-        set_shape(call.outputs[0], FLOAT32, rank, plan.shape)
-        plan.count = span(call.outputs[0], 0, plan.rank)
-        if span(b, 0, b.rank - 2) == 1:  # one matrix for all: the batches are just more rows
-            plan.rows, plan.count, plan.rank = plan.rows * plan.count, 1, 0
-        call.scratch_size = checked_product(packed_size(&plan.b), copies(plan))
+        cdef Plan *plan = <Plan *>call.plan
+        cdef Batches *batches = &plan.batches
+        expect_type(call.inputs[0], FLOAT32, "a")
+        expect_type(call.inputs[1], FLOAT32, "b")
+        plan_batches(batches, call.inputs[0], call.inputs[1], self.transposes_b, call.outputs[0],
+                     FLOAT32)
+        plan.call, plan.shares_batches = call, batches.count >= 2 * call.threads
+        plan.is_packed = not is_better_unpacked(batches.rows, batches.depth, batches.columns,
+                                                self.transposes_b, call.frame.deterministic)
+        if plan.is_packed:
+            plan.b = layout(batches.depth, batches.columns)
+            call.scratch_size = checked_product(packed_size(&plan.b),
+                                                call.threads if plan.shares_batches else 1)
+        else:
+            plan.b = unpacked(batches.depth, batches.columns, self.transposes_b)
         return 0
 
     cdef int run(self, Call *call) except -1 nogil:
-        cdef Batches *plan = <Batches *>call.plan
+        cdef Plan *plan = <Plan *>call.plan
         cdef Product p
         cdef int64_t index
-        if plan.count >= 2 * call.threads:
-            parallel_ranges(call, plan.count, 50 + (plan.rows + 8.0) * packed_size(&plan.b) / 250,
-                            multiply_batches, plan)
+        cdef double cost = 30 + (plan.batches.rows + 8.0) * plan.b.depth * (plan.b.columns + 8) / 64
+        if plan.shares_batches:
+            parallel_ranges(call, plan.batches.count, cost, multiply_batches, plan)
             return 0
         plan.b.data = call.scratch
-        for index in range(plan.count):
-            p = batch_product(plan, &plan.b, index, &plan.source)
-            parallel_ranges(call, panel_count(&plan.b), plan.b.depth * plan.b.width / 4.0,
-                            pack_panels, plan)
+        p = product(NULL, plan.b.depth, plan.batches.rows, &plan.b, NULL, plan.b.columns)
+        for index in range(plan.batches.count):
+            plan.source = aim_at_batch(&p, plan, index)
+            if plan.is_packed:
+                parallel_ranges(call, panel_count(&plan.b), plan.b.depth * plan.b.width / 4.0,
+                                pack_panels, plan)
             multiply(call, &p)
         return 0
 
 
-cdef inline int64_t copies(const Batches *plan) noexcept nogil:
-    return plan.call.threads if plan.count >= 2 * plan.call.threads else 1
-
-
-cdef int broadcast_batches(Batches *plan, const Tensor *a, const Tensor *b) except -1 nogil:
-    cdef int64_t a_size, b_size
-    cdef int axis, a_axis, b_axis
-    plan.rank = max(a.rank, b.rank, 2) - 2
-    for axis in range(plan.rank):
-        a_axis, b_axis = axis - plan.rank + a.rank - 2, axis - plan.rank + b.rank - 2
-        a_size = a.shape[a_axis] if a_axis >= 0 else 1
-        b_size = b.shape[b_axis] if b_axis >= 0 else 1
-        if a_size != b_size and a_size != 1 and b_size != 1:
-            with gil:
-                raise errors.InvalidArgument(f"cannot broadcast batches of {a_size} and {b_size}")
-        plan.shape[axis] = b_size if a_size == 1 else a_size
-        plan.a_steps[axis] = 0 if a_size == 1 else span(a, a_axis + 1, a.rank)
-        plan.b_steps[axis] = 0 if b_size == 1 else span(b, b_axis + 1, b.rank)
-    return 0
-
-
-cdef Product batch_product(const Batches *plan, const Matrix *packed, int64_t index,
-                           const float **source) noexcept nogil:
-    cdef const float *a = <float *>plan.call.inputs[0].data
-    cdef float *c = <float *>plan.call.outputs[0].data + index * plan.rows * packed.columns
-    cdef int64_t rest = index
-    cdef int axis
-    source[0] = <float *>plan.call.inputs[1].data
-    for axis in range(plan.rank - 1, -1, -1):
-        a += rest % plan.shape[axis] * plan.a_steps[axis]
-        source[0] += rest % plan.shape[axis] * plan.b_steps[axis]
-        rest //= plan.shape[axis]
-    return product(a, packed.depth, plan.rows, packed, c, packed.columns)
+cdef inline const float *aim_at_batch(Product *p, const Plan *plan, int64_t index) noexcept nogil:
+    """Returns where the batch's right operand lies."""
+    cdef int64_t in_a, in_b
+    in_a, in_b = batch_offsets(&plan.batches, index)
+    cdef const float *source = <float *>plan.call.inputs[1].data + in_b
+    p.a = <float *>plan.call.inputs[0].data + in_a
+    p.c = <float *>plan.call.outputs[0].data + index * p.rows * p.c_stride
+    if not plan.is_packed:
+        p.b.data = <void *>source
+    return source
 
 
 cdef void pack_panels(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
-    cdef const Batches *plan = <Batches *>context
+    cdef const Plan *plan = <Plan *>context
     cdef Matrix part = panels_of(&plan.b, begin, end)
-    pack(&part, plan.source + begin * part.width * plan.n_stride, plan.k_stride, plan.n_stride, 1)
+    pack(&part, plan.source + begin * part.width * plan.batches.n_stride, plan.batches.k_stride,
+         plan.batches.n_stride, 1)
 
 
-cdef inline void multiply_tiny(const Batches *plan, const Product *p,
-                              const float *b) noexcept nogil:
+cdef inline void multiply_tiny(const Batches *batches, const Product *p,
+                               const float *b) noexcept nogil:
     cdef int64_t row, column, k
     cdef float total
     for row in range(p.rows):
         for column in range(p.b.columns):
             total = 0
             for k in range(p.b.depth):
-                total += p.a[row * p.a_stride + k] * b[k * plan.k_stride + column * plan.n_stride]
+                total += (p.a[row * p.a_stride + k]
+                          * b[k * batches.k_stride + column * batches.n_stride])
             p.c[row * p.c_stride + column] = total
 
 
 cdef void multiply_batches(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
-    cdef const Batches *plan = <Batches *>context
-    cdef Matrix packed = plan.b
+    cdef const Plan *plan = <Plan *>context
+    cdef const Batches *batches = &plan.batches
     cdef const float *source
     cdef const float *held = NULL
-    cdef Product p
-    cdef int64_t index
-    packed.data = <char *>plan.call.scratch + worker * packed_size(&packed)
+    cdef Product p = product(NULL, batches.depth, batches.rows, &plan.b, NULL, batches.columns)
+    cdef int64_t index, tiny = TINY_PRODUCT if plan.is_packed else TINY_PRODUCT // 4
+    p.deterministic = plan.call.frame.deterministic  # a lone product never rounds as a tiny one
+    cdef bint is_tiny = p.rows * p.b.depth * p.b.columns <= tiny and not p.deterministic
+    if plan.is_packed:
+        p.b.data = <char *>plan.call.scratch + worker * packed_size(&p.b)
     for index in range(begin, end):
-        p = batch_product(plan, &packed, index, &source)
-        if p.rows * packed.depth * packed.columns <= TINY_PRODUCT:
-            multiply_tiny(plan, &p, source)
+        source = aim_at_batch(&p, plan, index)
+        if is_tiny:
+            multiply_tiny(batches, &p, source)
             continue
-        if source != held:
-            pack(&packed, source, plan.k_stride, plan.n_stride, 1)
+        if plan.is_packed and source != held:
+            pack(&p.b, source, batches.k_stride, batches.n_stride, 1)
             held = source
         multiply_alone(&p)

@@ -20,6 +20,7 @@ from ortpy._kernels.gemm.float_gemm cimport (
     Matrix, Product, FloatWeights, layout, multiply, multiply_alone, pack, packed_size, panel_count,
     panels_of, product,
 )
+from ortpy._kernels.gemm.unpacked cimport is_better_unpacked, unpacked
 
 from ortpy._kernels import errors
 
@@ -76,6 +77,7 @@ cdef struct Job:
     int64_t steps, batch, hidden, gates, directions
     int64_t parts  # of the batch
     bint batch_first, reverse, resets_first, threads_share_steps
+    bint reads_in_place  # W and R are not constant, and meet too few rows to repay packing
     Cell cells[2]
     # The recurrent weights are in two pieces for a GRU that resets first, and otherwise in one.
     Matrix input_weights
@@ -180,7 +182,9 @@ cdef class Recurrent(Kernel):
             return 0
         divide_scratch(job, call.scratch, self.is_packed)
         read_lengths(job)
-        if not self.is_packed:
+        if job.reads_in_place:
+            job.input_weights.data = call.inputs[W].data
+        elif not self.is_packed:
             pack_weights(job)
         set_up_cells(job)
         cdef Product inputs = product(
@@ -239,6 +243,7 @@ cdef int refuse_shape(const Tensor *tensor, const char *role, int rank,
 
 cdef int lay_out_weights(Job *job) except -1 nogil:
     cdef const Call *call = job.call
+    cdef int piece
     expect_rank(optional_input(call, W), 3, "W")
     expect_rank(optional_input(call, R), 3, "R")
     if job.hidden == 0:
@@ -249,12 +254,24 @@ cdef int lay_out_weights(Job *job) except -1 nogil:
     job.input_weights = layout(depth, job.directions * width)
     job.recurrent[0] = layout(job.hidden, width - job.hidden * job.resets_first)
     job.recurrent[1] = layout(job.hidden, job.hidden * job.resets_first)
+    job.reads_in_place = is_better_unpacked(
+        checked_product(job.steps, job.batch), min(depth, job.hidden), job.input_weights.columns,
+        True, call.frame.deterministic,
+    )
+    if job.reads_in_place:
+        job.input_weights = unpacked(depth, job.input_weights.columns, True)
+        for piece in range(1 + job.resets_first):
+            job.recurrent[piece] = unpacked(job.hidden, job.recurrent[piece].columns, True)
     return 0
 
 
 cdef inline Matrix recurrent_weights(const Job *job, int piece, int64_t direction) noexcept nogil:
     cdef Matrix matrix = job.recurrent[piece]
-    matrix.data = <char *>matrix.data + direction * packed_size(&matrix)
+    cdef int64_t first_row = direction * job.gates * job.hidden + piece * job.recurrent[0].columns
+    if job.reads_in_place:
+        matrix.data = <void *>(floats(job.call, R) + first_row * job.hidden)
+    else:
+        matrix.data = <char *>matrix.data + direction * packed_size(&matrix)
     return matrix
 
 
@@ -291,7 +308,7 @@ cdef int64_t divide_scratch(Job *job, char *scratch, bint is_packed) except -1 n
     take(scratch, &used, gates + 64, &job.products)
     take(scratch, &used, gates // job.gates + 64, &job.h)
     take(scratch, &used, gates // job.gates + 64, &job.extra)
-    if not is_packed:
+    if not is_packed and not job.reads_in_place:
         take(scratch, &used, packed_size(&job.input_weights) // 4, &job.input_weights.data)
         for piece in range(1 + job.resets_first):
             take(scratch, &used, job.directions * packed_size(&job.recurrent[piece]) // 4,
@@ -464,8 +481,11 @@ cdef void multiply_state(const Sweep *sweep, int piece, const float *state) noex
     shared.whole = product(state, job.hidden, sweep.rows, &weights, sweep.products + column, width)
     if job.state_bias != NULL:
         shared.whole.bias = job.state_bias + sweep.direction * width + column
+    shared.whole.deterministic = job.call.frame.deterministic
     shared.shares, shared.backwards = 1, sweep.time % 2
-    if job.threads_share_steps:
+    if job.reads_in_place:
+        multiply(job.call if job.threads_share_steps else NULL, &shared.whole)
+    elif job.threads_share_steps:
         shared.shares = min(job.call.threads, panel_count(&weights))
         parallel_for(job.call, shared.shares, multiply_share, &shared)
     else:
@@ -481,7 +501,7 @@ cdef void multiply_share(void *context, int64_t share, int worker) noexcept nogi
     cdef int64_t first = panels * share // shared.shares
     cdef int64_t end = panels * (share + 1) // shared.shares
     cdef bint is_single = (whole.rows == 1 and whole.b.format == FORMAT_FLOAT32
-                           and 1 < whole.b.width <= ops.widest_panel)
+                           and not whole.deterministic and 1 < whole.b.width <= ops.widest_panel)
     for turn in range(first, end):
         panel = first + end - 1 - turn if shared.backwards else turn
         part.b = panels_of(&whole.b, panel, panel + 1)

@@ -33,8 +33,9 @@ typedef struct {
     const float *addend;  // or NULL; laid out like c, which it may be
     float low, high;
     Lookahead *ahead;
-    int is_cold;   // b comes from memory, and is worth reading in several streams if used only once
-    int in_order;  // each sum is taken in the order of the depth, however few the rows are
+    int is_cold;      // b comes from memory
+    int has_streams;  // if so and it is used only once, it is read in several places at a time
+    int in_order;     // each sum is taken in the order of the depth, however few the rows are
 } Panel;
 
 typedef struct {

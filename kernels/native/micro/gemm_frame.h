@@ -53,12 +53,10 @@ INLINE void store_tile(const Panel *p, vf sums[][MAX_VECTORS], int64_t row, int 
 }
 
 INLINE void fetch_outputs(const Panel *p, int64_t row, int rows, int vectors) {
-    if (p->is_cold && (p->addend != p->c || p->bias)) {  // otherwise something has fetched these
-        const float *first = (p->addend ? p->addend : p->c) + row * p->c_stride;
-        UNROLLED_FOR (int r = 0; r < rows; r++)
-            UNROLLED_FOR (int at = 0; at < vectors * LANES; at += 16)
-                __builtin_prefetch(first + r * p->c_stride + at, 1, 3);
-    }
+    const float *first = (p->addend ? p->addend : p->c) + row * p->c_stride;
+    UNROLLED_FOR (int r = 0; r < rows; r++)
+        UNROLLED_FOR (int at = 0; at < vectors * LANES; at += 16)
+            __builtin_prefetch(first + r * p->c_stride + at, 1, 3);
 }
 
 typedef struct {

@@ -5,6 +5,7 @@
 #define STEPS (LANES == 16 ? 2 : 4)  // of the depth loop, unrolled
 #define STREAMS (LANES == 16 ? 8 : 4)
 #define PAGE 4096
+#define LINE 64
 #define FETCHES 2  // for the lookahead, in those steps
 
 INLINE void step(vf sums[][MAX_VECTORS], const float *const *a, int64_t k, const void *b,
@@ -25,7 +26,8 @@ INLINE void tile(const Panel *p, int64_t row, const Fetcher *fetcher, int rows, 
     vf sums[MAX_ROWS][MAX_VECTORS];
     UNROLLED_FOR (int copy = 0; copy < copies; copy++)
         EACH_SUM sums[copy * rows + r][v] = vf_zero();
-    fetch_outputs(p, row, rows, vectors);
+    if (p->is_cold && (p->addend != p->c || p->bias))  // otherwise something has fetched these
+        fetch_outputs(p, row, rows, vectors);
 
     const int64_t width = vectors * LANES, depth = p->depth, fetch_step = fetcher->step;
     const int64_t row_bytes = width * (format == FORMAT_FLOAT32 ? 4 : 2);
@@ -48,6 +50,13 @@ INLINE void tile(const Panel *p, int64_t row, const Fetcher *fetcher, int rows, 
             k = STREAMS * stream, b += k * row_bytes;
         }
         const int64_t unrolled = copies > 1 && p->in_order ? 0 : depth;
+        // With few rows, a line a step is not enough.
+        if (LANES == 16 && vectors > MAX_VECTORS / 2 && fetch_step > LINE)
+            for (; k < unrolled; k++, b += row_bytes, fetch += fetch_step) {
+                UNROLLED_FOR (int at = 0; at < row_bytes; at += LINE)
+                    __builtin_prefetch(fetch + at);
+                step(sums, a, k, b, 0, rows, vectors, format);
+            }
         for (; k + STEPS <= unrolled; k += STEPS, b += STEPS * row_bytes) {
             UNROLLED_FOR (int f = 0; f < FETCHES; f++, fetch += fetch_step)
                 __builtin_prefetch(fetch, 0, 2);
@@ -85,19 +94,23 @@ static void panel(const Panel *p) {
 #endif
     int64_t count = height == FULL_ROWS ? (p->rows + FULL_ROWS - 1) / FULL_ROWS
                                         : (p->rows + MAX_ROWS - 1) / MAX_ROWS;
-    // One tile is bound by memory. The hardware reads that fastest from several pages at once; a
-    // panel too short for it fetches what follows instead.
-    if (count == 1 && p->is_cold && vectors > MAX_VECTORS / 2) {
+    const int is_narrow = p->format != FORMAT_FLOAT32, is_wide = vectors > MAX_VECTORS / 2;
+    const int64_t row_bytes = vectors * LANES * (is_narrow ? 2 : 4);
+    const int64_t longest_step = LANES == 16 && is_wide ? row_bytes : LINE;
+    // One tile is bound by memory. It reads several pages at once, if the hardware is faster that
+    // way and the panel is long enough, and otherwise fetches what follows.
+    if (count == 1 && p->is_cold && is_wide) {
         Fetcher fetcher = {p->b, 0, 0};
-        const int is_narrow = p->format != FORMAT_FLOAT32;
-        const int64_t row_bytes = vectors * LANES * (is_narrow ? 2 : 4);
-        if (p->depth * row_bytes >= (is_narrow ? 8 : STREAMS) * PAGE && !p->in_order)
+        if (p->has_streams && p->depth * row_bytes >= (is_narrow ? 8 : STREAMS) * PAGE)
             fetcher.stream = p->depth / (STREAMS * STEPS) * STEPS;
+        else if (LANES == 16) fetcher.next += PAGE, fetcher.step = row_bytes;
         else fetcher.next += PAGE / 2, fetcher.step = STEPS * row_bytes / FETCHES;
         return tiles[p->rows](p, 0, &fetcher);
     }
     int64_t fetches = p->taps * (p->depth / STEPS * FETCHES);
-    int64_t step = (int64_t)(p->ahead->pace * (float)(height * STEPS / FETCHES)) + 1;
-    step = count == 1 ? 0 : step < 64 ? step : 64;  // one tile has no arithmetic to hide it behind
+    const int64_t usual_height = count > 1 && count < 4 ? (p->rows + count - 1) / count : height;
+    int64_t step = (int64_t)(p->ahead->pace * (float)(usual_height * STEPS / FETCHES)) + 1;
+    // One tile has no arithmetic to hide the fetching behind.
+    step = count == 1 ? 0 : step < longest_step ? step : longest_step;
     run_tiles(p, tiles, height, count, step, fetches);
 }

@@ -7,7 +7,7 @@
 #include "gemm_frame.h"
 
 #define PERIOD 6   // steps of the depth
-#define FETCHES 3  // cache lines, in a period
+#define FETCHES 3  // cache lines in a period; twice as many if the rows are few
 // Four vectors fill 32 registers: 20 sums, two rows of b, two values of a and two factors. Narrower
 // targets only have to be right.
 #define HEIGHT_FOR(vectors) (LANES < 16 ? 2 : (vectors) == 4 ? 5 : 6)
@@ -67,11 +67,14 @@ INLINE void tile(const Panel *p, int64_t row, const Fetcher *fetcher, int rows, 
     const float *b = p->b, *a = p->a + row * STAGED_STRIDE;
     vf sums[MAX_ROWS][MAX_VECTORS];
     (void)format;
-    fetch_outputs(p, row, rows, vectors);
+    if (p->is_cold) fetch_outputs(p, row, rows, vectors);
     EACH_SUM sums[r][v] = vf_load(inner->terms + v * LANES) + vf_set(balance[r].term);
     const float *const end = a + depth, *const end_of_periods = end - depth % PERIOD;
     for (; a != end_of_periods; fetch += fetch_step) {
         UNROLLED_FOR (int f = 0; f < FETCHES; f++) __builtin_prefetch(fetch + 64 * f, 0, 2);
+        if (__builtin_expect(fetch_step > 64 * FETCHES, 0))
+            UNROLLED_FOR (int f = FETCHES; f < 2 * FETCHES; f++)
+                __builtin_prefetch(fetch + 64 * f, 0, 2);
         UNROLLED_FOR (int half = 0; half < 2; half++, a += 3, b += 3 * width) {
             pair_step(sums, a, b, rows, vectors, half);
             plain_step(sums, a + 2, b + 2 * width, rows, vectors);
@@ -108,7 +111,7 @@ static void panel(const InnerPanel *inner) {
     const int vectors = (p->columns + LANES - 1) / LANES, height = HEIGHT_FOR(vectors);
     const int64_t step = (int64_t)(p->ahead->pace * (float)(height * PERIOD)) + 1;
     run_tiles(p, by_vectors[vectors - 1], height, (p->rows + height - 1) / height,
-              step < 64 * FETCHES ? step : 64 * FETCHES, p->depth / PERIOD);
+              step < 128 * FETCHES ? step : 128 * FETCHES, p->depth / PERIOD);
 }
 
 // The power of two nearest to sqrt(squares) / BALANCED_NORM, for a normal number.
@@ -175,22 +178,25 @@ static int balance_columns(const ColumnBalance *c) {
 // small result swamped by their rounding. It may cost a factor of 16 in accuracy, and no more.
 static const float LEAST_GAIN = 1.0f / 256;
 
-INLINE RowBalance measure_row(const float *a, int64_t depth, const float *gains, float usual_gain) {
+// `next` is a row to fetch meanwhile: rows are too short for the hardware to get ahead of them.
+INLINE RowBalance measure_row(const float *a, const char *next, int64_t depth, const float *gains,
+                              float usual_gain) {
     const int64_t paired = depth / PERIOD * PERIOD;
-    vf squares = vf_zero(), passed = vf_zero(), term = vf_zero();
+    // Three vectors hold whole periods, so each of them has its signs in the same lanes every time.
+    vf squares = vf_zero(), passed = vf_zero(), neighbours[3] = {0}, term = vf_zero();
     int64_t k = 0;
-    int phase = 0;
-#define MEASURE(load, left, pairs)                                               \
-    vf value = load(a + k, left), square = value * value;                        \
-    squares += square, passed = vf_fma(square, load(gains + k, left), passed);   \
-    term = vf_fma(value * vf_load(SIGNS + phase), load(a + k + 1, pairs), term); \
-    phase = phase + LANES % PERIOD - (phase + LANES % PERIOD >= PERIOD ? PERIOD : 0);
-    for (; k + LANES < paired; k += LANES) {
-        MEASURE(vf_load_upto, LANES, LANES)
+#define MEASURE(left, pairs)                                                               \
+    UNROLLED_FOR (int v = 0; v < 3; v++, k += LANES) {                                     \
+        if ((left) <= 0) break;                                                            \
+        __builtin_prefetch(next + 4 * k);                                                  \
+        vf value = vf_load_upto(a + k, left), square = value * value;                      \
+        squares += square, passed = vf_fma(square, vf_load_upto(gains + k, left), passed); \
+        neighbours[v] = vf_fma(value, vf_load_upto(a + k + 1, pairs), neighbours[v]);      \
     }
-    for (; k < depth; k += LANES) {
-        MEASURE(vf_load_upto, depth - k, k + 1 < paired ? paired - k - 1 : 0)
-    }
+    while (k + 3 * LANES < paired) MEASURE(LANES, LANES)
+    while (k < depth) MEASURE(depth - k, k + 1 < paired ? paired - k - 1 : 0)
+    UNROLLED_FOR (int v = 0; v < 3; v++)
+        term = vf_fma(neighbours[v], vf_load(SIGNS + v * LANES % PERIOD), term);
     const float total = vf_sum(squares);
     if (!(total > LEAST_SQUARES && total < MOST_SQUARES)) return (RowBalance){0, 0};
     if (vf_sum(passed) < total * usual_gain * LEAST_GAIN) return (RowBalance){0, 0};
@@ -202,14 +208,18 @@ static void balance_rows(float *to, RowBalance *balances, const float *from, int
     enum { GROUP = 4 };  // rows whose long chains of reductions overlap, and which stay in cache
     for (int64_t first = 0; first < rows; first += GROUP) {
         const int64_t end = first + GROUP < rows ? first + GROUP : rows;
-        for (int64_t r = first; r < end; r++)
-            balances[r] = measure_row(from + r * from_stride, depth, gains, usual_gain);
+        for (int64_t r = first; r < end; r++) {
+            const float *next = from + (r + 2 < rows ? r + 2 : r) * from_stride;
+            balances[r] =
+                measure_row(from + r * from_stride, (const char *)next, depth, gains, usual_gain);
+        }
         for (int64_t r = first; r < end; r++) {
             const float inverse = balances[r].scale ? 1 / balances[r].scale : 1;
             const float *a = from + r * from_stride;
             float *copy = to + r * STAGED_STRIDE;
             balances[r].term *= inverse * inverse;
             int64_t k = 0;
+#pragma GCC unroll 4
             for (; k + LANES <= depth; k += LANES) vf_store(copy + k, vf_load(a + k) * inverse);
             if (k < depth) vf_store(copy + k, vf_load_n(a + k, (int)(depth - k)) * inverse);
         }

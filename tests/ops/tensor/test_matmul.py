@@ -118,3 +118,35 @@ def test_mismatched_depth_names_both_sizes():
     )
     with pytest.raises(ortpy.InvalidArgument, match=r"MatMul 'dense'.* 13 columns.* 17 rows"):
         session.run(None, feeds)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 8])
+@pytest.mark.parametrize(("depth", "columns"), [(131, 70), (300, 1100), (5000, 6)])
+@pytest.mark.parametrize("transposes", [0, 1])
+def test_few_rows_read_fed_weights_in_place(rows, depth, columns, transposes):
+    x, w = rand(rows, depth), rand(depth, columns) / 10
+    feeds = {"x": x, "w": w.T.copy() if transposes else w}
+    check(f"y = Gemm<transB={transposes}>(x, w)", feeds, exact(x, w))
+
+
+@pytest.mark.parametrize("columns", [1, 3])
+def test_a_transposed_matrix_times_few_columns(columns):
+    a, b = rand(90, 70), rand(90, columns)
+    session = load(build("y = Gemm<transA=1>(a, b)", {"a": a, "b": b}))
+    assert_same(session.run(None, {"a": a, "b": b})[0], exact(a.T, b))
+
+
+@pytest.mark.parametrize("pixels", [1, 4])
+def test_a_pointwise_convolution_of_few_pixels_with_fed_weights(pixels):
+    feeds = {"x": rand(1, 200, pixels), "w": rand(1500, 200, 1) / 10, "b": rand(1500)}
+    feeds["skip"] = rand(1, 1500, pixels)
+    check("c = Conv(x, w, b)  s = Add(c, skip)  r = Relu(s)  y = Tanh(r)", feeds)
+
+
+@pytest.mark.parametrize(("cell", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+@pytest.mark.parametrize("hidden", [64, 301])
+def test_few_recurrent_steps_with_fed_weights(cell, gates, hidden):
+    shapes = {"w": (2, gates * hidden, 70), "r": (2, gates * hidden, hidden)}
+    feeds = {name: rand(*shape) / 15 for name, shape in shapes.items()}
+    feeds |= {"x": rand(2, 2, 70), "b": rand(2, 2 * gates * hidden)}
+    check(f'y = {cell}<hidden_size={hidden}, direction="bidirectional">(x, w, r, b)', feeds)

@@ -65,7 +65,6 @@ static void test_widen(const InnerProductOps *ops, int width, int stride) {
 void test_target(Isa isa) {
     const InnerProductOps *ops = inner_product_for(isa);
     const int lanes = gemm_for(isa)->lanes, widest = lanes * gemm_for(isa)->max_vectors;
-    (void)extensions;
     for (int columns = 1; columns <= widest; columns++)
         for (int rows = 1; rows <= 13; rows++)
             test_product(ops, rows, columns, round_up(columns, lanes));

@@ -22,6 +22,8 @@ static Panel random_panel(int rows, int columns, int depth, int width) {
         .high = maybe_limit(1),
         .ahead = &ahead,
         .is_cold = pick(0, 3) > 0,
+        .has_streams = pick(0, 3) > 0,
+        .in_order = !pick(0, 3),
     };
     p.a = random_floats((rows - 1) * p.a_stride + depth);
     p.b = random_floats(p.taps * depth * width);
@@ -33,7 +35,7 @@ static Panel random_panel(int rows, int columns, int depth, int width) {
         EACH (i, p.taps * rows) table[i] = p.a + pick(0, rows - 1) * p.a_stride - p.a_offset;
         p.table = table;
     }
-    ahead = (Lookahead){.next = {p.b}, .left = {4096}, .count = pick(0, 1), .pace = 2};
+    ahead = (Lookahead){.next = {p.b}, .left = {4096}, .count = pick(0, 1), .pace = pick(1, 50)};
     return p;
 }
 

@@ -5,14 +5,17 @@ from __future__ import annotations
 import math
 
 from ortpy._kernels.dtypes import FLOAT32
+from ortpy._kernels.runtime.core import TARGET
 from ortpy.compiler.graph.ir import Graph, Node
 
 # Balancing a row costs as much as about ten columns do, and starting a tile as ten steps of depth.
 MIN_DEPTH, MIN_COLUMNS, MIN_ROWS = 96, 96, 20
+ZEN_5 = 0x1A
 
 
 def has_spare_adders() -> bool:
-    return False
+    """Told by the CPU's model, never by timing, so that answers repeat. The tile needs AVX-512."""
+    return bool(TARGET.vendor == "amd" and TARGET.family >= ZEN_5 and TARGET.lanes == 16)
 
 
 def use_spare_adders(graph: Graph) -> None:

@@ -8,7 +8,7 @@ from ortpy._kernels.dtypes import FLOAT32
 from ortpy.compiler.graph.ir import Graph, Node, Value
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.ops.nn.conv import winograd_outlook
-from ortpy.compiler.ops.tensor.matmul import TYPED_PRODUCTS, is_weight_matrix
+from ortpy.compiler.ops.tensor.matmul import TYPED_PRODUCTS, is_weight_matrix, swap_last_axes
 from ortpy.compiler.passes.rewrite import Results, Rules
 from ortpy.runtime.constant import Array, Constant
 
@@ -17,6 +17,7 @@ MAX_TERM = 1 << 20
 # Larger weights are not read just to learn that a moderate factor keeps them in range.
 MAX_CHECKED_WEIGHTS = 1 << 16
 LEAST_NORMAL = 2.0**-126
+FEW_COLUMNS = 8
 
 rules = Rules()
 
@@ -45,15 +46,26 @@ def choose_product(g: Builder, node: Node) -> Results:
             return g.op(
                 "ortpy.Linear", a, b.constant.derive(lambda w: w.reshape(shape[-2:]), shape[-2:])
             )
-    transpose = b.made_by("Transpose")
-    perm = (transpose and transpose.attrs["perm"]) or ()
-    if (
-        transpose
-        and len(perm) > 1
-        and perm == (*range(len(perm) - 2), len(perm) - 1, len(perm) - 2)
-    ):
-        return g.op("ortpy.MatMulTransposed", a, transpose.inputs[0])
+    if flipped := _before_swap(b):
+        return g.op("ortpy.MatMulTransposed", a, flipped)
+    flipped = _before_swap(a)
+    if flipped and flipped.rank == b.rank and _is_narrow(b) and not _is_narrow(flipped):
+        # (A^T B)^T is B^T A: only narrow matrices are transposed, and A is read in place.
+        return swap_last_axes(g, g.MatMul(swap_last_axes(g, b), flipped))
     return None
+
+
+def _is_narrow(matrix: Value) -> bool:
+    columns = matrix.shape[-1] if matrix.shape else None
+    return isinstance(columns, int) and columns <= FEW_COLUMNS
+
+
+def _before_swap(value: Value) -> Value | None:
+    """The input of the Transpose that makes the value, if that only swaps the last two axes."""
+    transpose = value.made_by("Transpose")
+    perm = (transpose and transpose.attrs["perm"]) or ()
+    swaps = len(perm) > 1 and perm == (*range(len(perm) - 2), len(perm) - 1, len(perm) - 2)
+    return transpose.inputs[0] if transpose and swaps else None
 
 
 def _output_channels(layer: Node) -> int:
