@@ -6,6 +6,7 @@ CC, CFLAGS and LDFLAGS are honoured. ORTPY_DEBUG=1 builds with checks and saniti
 its own: see `make test-debug`.
 """
 
+import hashlib
 import os
 import platform
 import re
@@ -19,6 +20,7 @@ import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 from setuptools.errors import CompileError
 
 sys.path.insert(0, str(Path(__file__).parent / "tools"))
@@ -156,6 +158,20 @@ class BuildKernels(build_ext):
         super().copy_extensions_to_source()
 
 
+class BuildWithDigest(build_py):
+    """The cache's key has this digest of the sources, so that a build uses no other's entries."""
+
+    def run(self) -> None:
+        super().run()
+        if self.editable_mode:
+            return
+        digest = hashlib.sha256(repr([DEBUG, compiler_command(), words_of("CFLAGS")]).encode())
+        for file in sorted([*Path("ortpy").rglob("*.py"), *KERNELS.rglob("*")]):
+            if file.suffix in (".py", ".pyx", ".pxd", ".c", ".h"):
+                digest.update(file.as_posix().encode() + file.read_bytes())
+        write_if_changed(Path(self.build_lib, "ortpy", "build_digest.txt"), digest.hexdigest())
+
+
 def in_checkout(source: Path) -> Path:
     """Cython lists its copy of each C file, under the build folder."""
     return Path(*source.parts[source.parts.index(KERNELS.name) :])
@@ -214,7 +230,7 @@ if __name__ == "__main__":
         },
         include_package_data=False,
         ext_modules=extensions(),
-        cmdclass={"build_ext": BuildKernels},
+        cmdclass={"build_ext": BuildKernels, "build_py": BuildWithDigest},
         options={
             "build": {"build_base": str(BUILD)},
             "bdist_wheel": {"py_limited_api": "cp311"} if STABLE_ABI else {},

@@ -17,7 +17,6 @@ except ModuleNotFoundError as error:
         "`make build` in that checkout, or start Python elsewhere to use an installed ortpy."
     ) from None
 
-from ortpy._kernels.seeds import set_seed
 from ortpy.api.environment import (
     disable_telemetry_events,
     enable_telemetry_events,
@@ -30,7 +29,6 @@ from ortpy.api.environment import (
     set_default_logger_verbosity,
     set_global_thread_pool_sizes,
 )
-from ortpy.api.metadata import ModelMetadata, NodeArg
 from ortpy.errors import (
     Fail,
     InvalidArgument,
@@ -52,6 +50,7 @@ from ortpy.session import InferenceSession
 from ortpy.version import VERSION
 
 if TYPE_CHECKING:
+    from ortpy._kernels.seeds import set_seed
     from ortpy.api.binding import IOBinding
     from ortpy.api.cluster import map_dask
     from ortpy.api.devices import (
@@ -64,6 +63,7 @@ if TYPE_CHECKING:
         OrtMemType,
         create_and_register_allocator,
     )
+    from ortpy.api.metadata import ModelMetadata, NodeArg
     from ortpy.api.values import OrtValue
     from ortpy.dropin import replace_onnxruntime
     from ortpy.generation.decoder import Decoder
@@ -124,9 +124,12 @@ _LAZY_MODULES = {
     "create_and_register_allocator": "ortpy.api.devices",
     "Decoder": "ortpy.generation.decoder",
     "IOBinding": "ortpy.api.binding",
+    "ModelMetadata": "ortpy.api.metadata",
+    "NodeArg": "ortpy.api.metadata",
     "OrtValue": "ortpy.api.values",
     "map_dask": "ortpy.api.cluster",
     "replace_onnxruntime": "ortpy.dropin",
+    "set_seed": "ortpy._kernels.seeds",
 }
 
 

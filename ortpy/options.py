@@ -14,8 +14,7 @@ from ortpy.api.feeds import convert
 from ortpy.errors import InvalidArgument
 from ortpy.runtime.constant import Array
 from ortpy.runtime.interface import ValueType
-from ortpy.runtime.precisions import PRECISIONS
-from ortpy.runtime.settings import CustomOperator
+from ortpy.runtime.settings import PRECISIONS, CustomOperator
 
 
 class Choice(IntEnum):

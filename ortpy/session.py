@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ortpy._kernels.runtime.core import ISA
@@ -13,11 +13,10 @@ from ortpy._kernels.runtime.program import Program, StepFailure
 from ortpy.api.environment import CPU_PROVIDER, Providers, thread_count, warn_of_other_providers
 from ortpy.api.feeds import arguments_for, inputs_of
 from ortpy.api.loader import load
-from ortpy.api.metadata import ModelMetadata, NodeArg
 from ortpy.api.original import Original
 from ortpy.errors import InvalidArgument, RuntimeException
 from ortpy.options import RunOptions, SessionOptions
-from ortpy.runtime.interface import no_such_name
+from ortpy.runtime.interface import ValueType, no_such_name
 from ortpy.runtime.labels import explain
 from ortpy.runtime.log import INFO, log
 from ortpy.runtime.system import usable_memory
@@ -25,6 +24,7 @@ from ortpy.runtime.system import usable_memory
 if TYPE_CHECKING:
     from ortpy.api.binding import IOBinding
     from ortpy.api.devices import OrtMemoryInfo
+    from ortpy.api.metadata import ModelMetadata, NodeArg
     from ortpy.api.overrides import Overrides
     from ortpy.api.profiling import Profiler
     from ortpy.api.values import OrtValue
@@ -40,7 +40,7 @@ class InferenceSession:
     __slots__ = (
         *("__dict__", "__weakref__", "_arguments", "_model_path", "_output_indices", "_profiler"),
         *("_program", "_provider_options", "_providers", "_sess_options", "_threads"),
-        *("_cache_entry", "_interface", "_memory_limit", "_metadata", "_original", "_overrides"),
+        *("_cache_entry", "_interface", "_memory_limit", "_original", "_overrides"),
         "_deterministic",
         "_weight_bytes",
     )
@@ -65,7 +65,7 @@ class InferenceSession:
         self._threads = min(thread_count(asked, is_per_session=is_per_session), MAX_THREADS)
         loaded = load(source, options, self._threads)
         self._program, interface, self._weight_bytes, files, self._cache_entry = loaded
-        self._interface, self._metadata = interface, ModelMetadata(interface.metadata)
+        self._interface = interface
         self._arguments = inputs_of(interface)
         self._output_indices = {name: i for i, (name, _) in enumerate(interface.outputs)}
         self._original = Original(files, copies_files=bool(interface.fixed))
@@ -204,14 +204,14 @@ class InferenceSession:
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that have no initializer."""
         overridable = {*self._interface.defaults, *self._interface.fixed}
-        return [NodeArg(*it) for it in self._interface.inputs if it[0] not in overridable]
+        return _described(it for it in self._interface.inputs if it[0] not in overridable)
 
     def get_outputs(self) -> list[NodeArg]:
-        return [NodeArg(*it) for it in self._interface.outputs]
+        return _described(self._interface.outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         overridable = {*self._interface.defaults, *self._interface.fixed}
-        return [NodeArg(*it) for it in self._interface.inputs if it[0] in overridable]
+        return _described(it for it in self._interface.inputs if it[0] in overridable)
 
     def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
         from ortpy.api.devices import CPU_MEMORY
@@ -224,7 +224,9 @@ class InferenceSession:
         return [CPU_MEMORY] * len(self._interface.outputs)
 
     def get_modelmeta(self) -> ModelMetadata:
-        return self._metadata
+        from ortpy.api.metadata import ModelMetadata
+
+        return ModelMetadata(self._interface.metadata)
 
     def get_session_options(self) -> SessionOptions:
         options = self._sess_options.__copy__()
@@ -276,6 +278,12 @@ class InferenceSession:
         model, attributes = read_session_record(record, options := SessionOptions())
         self._load(model, options)
         vars(self).update(attributes)
+
+
+def _described(values: Iterable[tuple[str, ValueType]]) -> list[NodeArg]:
+    from ortpy.api.metadata import NodeArg
+
+    return [NodeArg(*value) for value in values]
 
 
 def _path_or_bytes(model: Any) -> str | bytes:

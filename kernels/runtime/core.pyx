@@ -606,7 +606,10 @@ cdef object to_result(const Tensor *tensor):
     cdef int64_t size = tensor.size * item_size(tensor.dtype)
     cdef cnp.ndarray array
     if tensor.dtype == OBJECT:
-        return own_copy(<object>tensor.buffer.owner)
+        value = <object>tensor.buffer.owner
+        # Maps are made anew in each call, and only another output could share them.
+        is_own = type(value) is list and value and type(value[0]) is dict
+        return value if is_own and tensor.buffer.references == 1 else own_copy(value)
     if tensor.dtype == STRING:
         return strings_of(tensor)
     if tensor.buffer.size == DONATED:

@@ -15,7 +15,6 @@ from ortpy.runtime.labels import as_model_errors
 from ortpy.runtime.log import WARNING, log
 from ortpy.runtime.model_files import ModelSource
 from ortpy.runtime.plan import NodeRecord, Plan, Recipe
-from ortpy.runtime.precisions import runnable_precision
 from ortpy.runtime.process_guards import collector_paused, forks_delayed
 from ortpy.runtime.settings import DECODER_KEY, Settings, Tuning
 from ortpy.runtime.weights import WeightStore
@@ -122,7 +121,11 @@ def settings_of(options: SessionOptions) -> Settings:
 
 def _tuning(options: SessionOptions) -> Tuning:
     level = options.graph_optimization_level
-    precision = runnable_precision(options.precision)
+    precision = wider = options.precision
+    if precision != "float32":
+        from ortpy.runtime.precisions import runnable_precision
+
+        precision, wider = runnable_precision(precision), runnable_precision("int16")
     if precision != options.precision:
         message = f"the model runs in {precision}: this CPU gains nothing from {options.precision}"
         _log(options, WARNING, message)
@@ -134,7 +137,7 @@ def _tuning(options: SessionOptions) -> Tuning:
         fuse=level >= GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
         winograd=options.enable_winograd,
         precision=precision,
-        wider_precision="float32" if precision == "float32" else runnable_precision("int16"),
+        wider_precision="float32" if precision == "float32" else wider,
         deterministic=options.use_deterministic_compute,
         skip_padding=options.skip_padding,
         decoder=options._config.get(DECODER_KEY, ""),

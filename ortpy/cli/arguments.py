@@ -7,7 +7,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
 from ortpy.options import GraphOptimizationLevel, SessionOptions
-from ortpy.runtime.precisions import PRECISIONS
+from ortpy.runtime.settings import PRECISIONS
 
 FEED_HELP = (
     "a .npz or .json file of inputs by name, a .npy or .pb file of one input, a test_data_set "

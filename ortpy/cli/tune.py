@@ -14,7 +14,8 @@ from ortpy.cli.page import Table
 from ortpy.cli.terminal import Progress, say, say_table, to_json
 from ortpy.cli.tune_page import Point, render_page
 from ortpy.runtime.files import replacing
-from ortpy.runtime.precisions import PRECISIONS, runnable_precision
+from ortpy.runtime.precisions import runnable_precision
+from ortpy.runtime.settings import PRECISIONS
 from ortpy.session import InferenceSession
 
 Samples = list[dict[str, Any]]

@@ -1,8 +1,8 @@
-"""The precisions that a session may ask for, and which of them this CPU gains from."""
+"""Which of the precisions this CPU gains from."""
 
 from __future__ import annotations
 
-PRECISIONS = ("float32", "int16", "bfloat16", "int8")  # from the most exact to the least
+from ortpy.runtime.settings import PRECISIONS
 
 
 def is_gainful(precision: str) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ortpy.runtime.constant import Array
 
+PRECISIONS = ("float32", "int16", "bfloat16", "int8")  # from the most exact to the least
 DECODER_KEY = "ortpy.decoder"  # the config entry through which Decoder sets `Tuning.decoder`
 
 

@@ -232,3 +232,12 @@ class Graph:
 
     def __repr__(self) -> str:
         return "\n".join([f"graph{self.inputs}", *map(repr, self.nodes), f"return {self.outputs}"])
+
+
+def scalar_operand(node: Node, value: Value) -> float | None:
+    """The number in a one-element constant, unless broadcasting it may raise the result's rank."""
+    number = value.scalar()
+    if not isinstance(number, int | float):
+        return None
+    ranks = [other.rank or 0 for other in node.inputs if other is not None and other is not value]
+    return number if (value.rank or 0) <= max(ranks, default=0) else None

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ortpy.compiler.graph.ir import Node, Value
+from ortpy.compiler.graph.ir import Node, Value, scalar_operand
 
 COMMUTATIVE = frozenset({"Add", "Mul", "And", "Or", "Max", "Min", "Equal"})
 
@@ -144,15 +144,6 @@ def variables(names: str) -> list[Variable]:
 
 def constants(names: str) -> list[Variable]:
     return [Variable(name, lambda value: value.constant) for name in names.split()]
-
-
-def scalar_operand(node: Node, value: Value) -> float | None:
-    """The number in a one-element constant, unless broadcasting it may raise the result's rank."""
-    number = value.scalar()
-    if not isinstance(number, int | float):
-        return None
-    ranks = [other.rank or 0 for other in node.inputs if other is not None and other is not value]
-    return number if (value.rank or 0) <= max(ranks, default=0) else None
 
 
 def match(pattern: Pattern, root: Node, *, exclusive: bool = True) -> Iterator[dict[str, Any]]:

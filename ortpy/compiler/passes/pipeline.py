@@ -5,7 +5,7 @@ importing them all takes longer than compiling a small model.
 from __future__ import annotations
 
 from ortpy._kernels.dtypes import HALVES
-from ortpy.compiler.graph.ir import Graph
+from ortpy.compiler.graph.ir import Graph, Node
 from ortpy.compiler.passes.rewrite import WITH_BODIES, Rules, imported, rewrite
 from ortpy.compiler.passes.simplify import expand, fold
 from ortpy.runtime.settings import Tuning
@@ -90,7 +90,16 @@ def _recognise_attention(graph: Graph) -> None:
         rewrite(graph, imported("attention.relative_bias.rules"))
     if "Pad" in after_products:
         imported("attention.relative_attention.recognise_relative_attention")(graph)
-    _run_if(graph, f"Softmax Neg {ATTENTION}", "attention.recognise.recognise_attention")
+    if _has(graph, f"Neg {ATTENTION}") or any(map(_weighs_something, graph.walk())):
+        imported("attention.recognise.recognise_attention")(graph)
+
+
+def _weighs_something(node: Node) -> bool:
+    """A classifier has a Softmax too, but only returns it."""
+    if node.op != "Softmax":
+        return False
+    readers = {use.op for use in node.output.uses}
+    return not readers <= {"Return", "ArgMax"}
 
 
 def _specialise(graph: Graph, tuning: Tuning) -> None:

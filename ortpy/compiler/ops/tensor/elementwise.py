@@ -23,8 +23,7 @@ from ortpy._kernels.dtypes import (
     numpy_type,
 )
 from ortpy._kernels.tensor.chain import INSTRUCTIONS
-from ortpy.compiler.graph.ir import NEWEST, Fact, Node, Value
-from ortpy.compiler.graph.pattern import scalar_operand
+from ortpy.compiler.graph.ir import NEWEST, Fact, Node, Value, scalar_operand
 from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder, rank_of
 from ortpy.compiler.opdef.facts import broadcast, like_input

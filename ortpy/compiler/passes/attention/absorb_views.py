@@ -27,8 +27,7 @@ from typing import Any, NamedTuple
 from ortpy._kernels.attention.operands import STAGE_LIMIT
 from ortpy._kernels.dtypes import INT64
 from ortpy._kernels.runtime.core import RANK_LIMIT
-from ortpy.compiler.graph.ir import Dim, Graph, Node, Symbol, Value
-from ortpy.compiler.graph.pattern import scalar_operand
+from ortpy.compiler.graph.ir import Dim, Graph, Node, Symbol, Value, scalar_operand
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.ops.attention.standard import ATTENTION, ROTARY, ROWS
 from ortpy.compiler.ops.tensor.movement import permutation

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ortpy.compiler.graph.ir import Node, Value
-from ortpy.compiler.graph.pattern import scalar_operand
+from ortpy.compiler.graph.ir import Node, Value, scalar_operand
 from ortpy.compiler.ops.attention.standard import Mask
 
 

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from ortpy._kernels.attention.fused_attention import MASK_LIMIT
 from ortpy._kernels.dtypes import FLOAT32
-from ortpy.compiler.graph.ir import Graph, Node, Value
-from ortpy.compiler.graph.pattern import scalar_operand
+from ortpy.compiler.graph.ir import Graph, Node, Value, scalar_operand
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.ops.attention.standard import ATTENTION, CACHE_TYPES, Mask
 from ortpy.compiler.passes.attention import rotary

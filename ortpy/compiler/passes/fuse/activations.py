@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ortpy._kernels.dtypes import FLOAT32
-from ortpy.compiler.graph.ir import Node, Value
-from ortpy.compiler.graph.pattern import scalar_operand
+from ortpy.compiler.graph.ir import Node, Value, scalar_operand
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.passes.rewrite import Results, Rules
 

@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 
 from ortpy._kernels.dtypes import FLOAT32
-from ortpy.compiler.graph.ir import Dim, Node, Value
+from ortpy.compiler.graph.ir import Dim, Node, Value, scalar_operand
 from ortpy.compiler.graph.pattern import (
     Bindings,
     Call,
     Pattern,
     constants,
     op,
-    scalar_operand,
     variables,
 )
 from ortpy.compiler.opdef.builder import Builder

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from ortpy._kernels import dtypes
 from ortpy._kernels.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INTEGERS
-from ortpy.compiler.graph.ir import Node, Shape, Value
-from ortpy.compiler.graph.pattern import COMMUTATIVE, scalar_operand
+from ortpy.compiler.graph.ir import Node, Shape, Value, scalar_operand
+from ortpy.compiler.graph.pattern import COMMUTATIVE
 from ortpy.compiler.opdef.builder import Builder, Rounded
 from ortpy.compiler.ops.tensor.elementwise import COMPARISONS, is_power_of_two
 from ortpy.compiler.passes.rewrite import Results, Rules
