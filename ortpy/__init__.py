@@ -5,6 +5,8 @@ star import must not put in the place of Python's own. All else is internal.
 """
 
 import importlib
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 try:
@@ -16,6 +18,11 @@ except ModuleNotFoundError as error:
         f"Python found ortpy's source in {__path__[0]}, where its kernels are not built. Run "
         "`make build` in that checkout, or start Python elsewhere to use an installed ortpy."
     ) from None
+except ImportError as error:  # for a wrong ORTPY_ISA, before the command's own handler is in place
+    program = os.path.basename(sys.argv[0]).removesuffix(".exe")
+    if program == "ortpy" or sys.orig_argv[1:3] == ["-m", "ortpy"]:
+        raise SystemExit(f"ortpy: {error}") from None
+    raise
 
 from ortpy.api.environment import (
     disable_telemetry_events,

@@ -114,7 +114,7 @@ class InferenceSession:
         return [deepcopy(results[index]) for index in indices]
 
     def _indices_of(self, names: Sequence[str]) -> list[int]:
-        if isinstance(names, str | Mapping):
+        if isinstance(names, str | Mapping) and names:
             raise InvalidArgument("the first argument must be a list of output names, or None")
         try:
             return [self._output_indices[name] for name in names]

@@ -324,6 +324,13 @@ def test_exec_names_a_program_that_is_not_there(target):
     assert result.stderr.startswith("ortpy exec: there is no")
 
 
+def test_a_wrong_setting_that_stops_the_import_gets_one_line(monkeypatch):
+    monkeypatch.setenv("ORTPY_ISA", "sse9")
+    result = subprocess.run([sys.executable, "-m", "ortpy", "demo"], capture_output=True, text=True)
+    (message,) = result.stderr.splitlines()
+    assert message.startswith("ortpy: ORTPY_ISA is 'sse9'")
+
+
 def test_demo(ortpy):
     assert "Instruction set" in ortpy("demo")
     report = ortpy("demo --json")

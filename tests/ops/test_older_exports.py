@@ -69,6 +69,17 @@ def test_contrib_operators(call):
     check(f"y = com.microsoft.{call}", CONTRIB[call], opset=12)
 
 
+def test_copies_between_devices_are_no_copies():
+    check("t = MemcpyFromHost(x)  n = Neg(t)  y = MemcpyToHost(n)", {"x": IMAGE}, -IMAGE)
+
+
+@pytest.mark.parametrize("counts_padding", [0, 1])
+def test_a_quantised_pool_takes_a_window_longer_than_its_axis(counts_padding):
+    window = f"kernel_shape = [2, 2], strides = [2, 2], count_include_pad = {counts_padding}"
+    body = f"y = com.microsoft.QLinearAveragePool<{window}>(x, s, z, s, z)"
+    check(body, {"x": np.uint8([[[[10, 50, 30, 42]]]])}, consts={"s": f32(0.5), "z": np.uint8(0)})
+
+
 def test_contrib_unique():
     check("y, i, n = com.microsoft.Unique(x)", {"x": f32([2, 1, 1, 3, 4, 3])}, outputs="yin")
 
@@ -138,6 +149,11 @@ def test_concat_passes_over_empty_parts_of_another_width(shapes):
     want = onnxruntime_answer(build(body, feeds, dynamic=True), feeds)[0]
     check(body, feeds, {"y": want, "size": i64(want.shape)})
     check_facts(build(body, feeds, dynamic=True), feeds, Tuning())
+    check(
+        f"s = SequenceConstruct({', '.join(feeds)})  y = ConcatFromSequence<axis = 0>(s)",
+        feeds,
+        want,
+    )
 
 
 @pytest.mark.parametrize("shape", [(4, 0), (1, 5)])

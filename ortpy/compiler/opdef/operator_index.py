@@ -115,6 +115,8 @@ FAMILIES = {
     "Mean": "tensor.elementwise",
     "MeanVarianceNormalization": "nn.early_zoo nn.norm",
     "MelWeightMatrix": "tensor.signal",
+    "MemcpyFromHost": "tensor.forerunners",
+    "MemcpyToHost": "tensor.forerunners",
     "Min": "tensor.elementwise",
     "Mish": "tensor.elementwise",
     "Mod": "tensor.elementwise",

@@ -101,8 +101,15 @@ def _parts(length: int, split: Array | None) -> list[tuple[int, int]]:
 
 @operator(since=11, keeps_halves=True)
 def concat_from_sequence(input_sequence: Value, *, axis: int, new_axis: int = 0) -> Recipe:
-    join: Any = np.stack if new_axis else np.concatenate
-    return kernels.NumpyKernel(lambda sequence: join(_alike(_listed(sequence)), axis))
+    def compute(sequence: Any) -> Any:
+        parts = _alike(_listed(sequence))
+        if new_axis:
+            return np.stack(parts, axis)
+        # As in Concat, a part that is empty along the axis may have any other sizes.
+        filled = [part for part in parts if part.ndim != parts[0].ndim or part.shape[axis]]
+        return np.concatenate(filled or parts[:1], axis)
+
+    return kernels.NumpyKernel(compute)
 
 
 def _map_body_facts(node: Node) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ortpy._kernels.conv.window import Window
 from ortpy._kernels.dtypes import FLOAT64, INT64
-from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.graph.ir import NEWEST, Fact, Node, Value
 from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.facts import like_input
@@ -60,8 +60,9 @@ def average_pool(
     ceil_mode: int = 0,
     count_include_pad: int = 0,
 ) -> list[Value]:
-    # Before opset 19, onnxruntime counts as padding the part of a window that overhangs its axis.
-    is_padded = count_include_pad and not ceil_mode and node.version < 19
+    # onnxruntime counts as padding the part of a window that overhangs its axis: before opset 19,
+    # and in QLinearAveragePool, whose expansion has the version NEWEST.
+    is_padded = count_include_pad and not ceil_mode and not 19 <= node.version < NEWEST
     return _pool_channels_last(g, node, overhang="padded" if is_padded else "cut off")
 
 

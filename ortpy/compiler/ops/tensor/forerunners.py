@@ -1,4 +1,4 @@
-"""The com.microsoft operators that exporters wrote before the standard had their equivalents."""
+"""onnxruntime's own operators that standard ones can spell. Most are older than those."""
 
 from __future__ import annotations
 
@@ -73,3 +73,10 @@ def unique(g: Builder, x: Value) -> list[Value]:
     """The values in the order of their appearance, each element's index among them, and counts."""
     values, _, indices, counts = g.several("Unique", 4, x, sorted=0)
     return [values, indices, counts]
+
+
+@composite("MemcpyFromHost")
+@composite("MemcpyToHost")
+def memcpy(g: Builder, x: Value) -> Value:
+    """In files that onnxruntime has saved from a session on a GPU."""
+    return g.Identity(x)
