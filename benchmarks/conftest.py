@@ -142,6 +142,8 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
         rows.append([result.case, str(result.threads), *result.cells()])
         remarks.append("; ".join([*notes, *(text[:50] for text in result.remarks.values())]))
 
+    filled = [column for column in zip(*rows, strict=True) if set(column[1:]) != {"-"}]
+    rows = list(map(list, zip(*filled, strict=True)))
     terminalreporter.section(f"{floors.machine['cpu']}, {floors.machine['isa']}")
     name_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     for (name, *cells), remark in zip(rows, remarks, strict=True):

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from racing import decoders
 from racing.workloads import Run, Workload
 
 
@@ -72,6 +73,12 @@ class Host:
         self.workload = workload
         workload.warm_up(self.run)
         return time.perf_counter() - started
+
+    def load_decoder(self, folder: Path, capacity: int) -> None:
+        self.start = decoders.OPENERS[self.runtime](folder, self.threads, capacity)
+
+    def time_text(self, prompt: list[int], rest: list[int]) -> tuple[float, float, Any]:
+        return decoders.time_text(self.start, prompt, rest)
 
     def exact_answers(self, model: Path, workload: Workload) -> tuple[Any, Any]:
         run = open_oracle(model)

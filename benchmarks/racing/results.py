@@ -12,8 +12,9 @@ from typing import Any
 
 from racing.race import OPTIONAL, OURS, REFERENCE
 
-PEERS = (REFERENCE, OPTIONAL)
-TITLES = {OURS: "ortpy", REFERENCE: "onnxruntime", OPTIONAL: "OpenVINO"}
+LLAMA_CPP = "llama_cpp"  # a peer for Decoder alone
+PEERS = (REFERENCE, OPTIONAL, LLAMA_CPP)
+TITLES = {OURS: "ortpy", REFERENCE: "onnxruntime", OPTIONAL: "OpenVINO", LLAMA_CPP: "llama.cpp"}
 
 
 @dataclass
@@ -54,7 +55,7 @@ def describe_machine() -> dict[str, Any]:
     from ortpy._kernels.runtime import core
 
     versions = {"python": platform.python_version(), OURS: ortpy.__version__}
-    for package in ("numpy", "onnx", *PEERS):
+    for package in ("numpy", "onnx", REFERENCE, OPTIONAL, "llama-cpp-python"):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     cpu = get_cpu_info()

@@ -41,6 +41,7 @@ OCR, OCR_MODELS = "rapidocr-onnxruntime==1.4.4", "rapidocr_onnxruntime/models"
 IMAGES, TEXTS = "AutoModelForImageClassification", "AutoModelForSequenceClassification"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 pixel_values = partial(inputs.photograph, "pixel_values")
 
 FLOAT_MODELS = {
@@ -119,6 +120,11 @@ CATALOGUE = {
     **FLOAT_MODELS,
     **QUANTISED_MODELS,
     "smollm2-gqa": Source(from_llama_checkpoint(SMOLLM2), inputs.smollm2_prompt, HUB),
+    "smollm2-360m": Source(
+        from_llama_checkpoint(SMOLLM2_360M, for_speed=True),
+        lambda: {"input_ids": np.array([inputs.PASSAGE], np.int64)},
+        HUB,
+    ),
     "sklearn-forest": Source(recipes.digit_forest, inputs.digits, ("sklearn", "skl2onnx")),
     "sklearn-columns": Source(
         tabular.column_pipeline, tabular.table, ("sklearn", "skl2onnx", "pandas")

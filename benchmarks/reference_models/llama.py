@@ -13,7 +13,6 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-from reference_models.inputs import Feed
 from reference_models.recipes import Recipe
 
 MICROSOFT = "com.microsoft"
@@ -21,15 +20,19 @@ BLOCK = 32  # weights that share a scale
 POSITIONS = 512
 
 
-def from_llama_checkpoint(repo: str) -> Recipe:
-    def make(path: Path, feed: Feed) -> None:
-        from huggingface_hub import hf_hub_download
+def read_checkpoint(repo: str) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+    """Its config and its weights."""
+    from huggingface_hub import hf_hub_download
 
-        config = json.loads(Path(hf_hub_download(repo, "config.json")).read_bytes())
-        weights = read_safetensors(Path(hf_hub_download(repo, "model.safetensors")))
-        onnx.save(Decoder(config, weights).model(), path)
+    config = json.loads(Path(hf_hub_download(repo, "config.json")).read_bytes())
+    return config, read_safetensors(Path(hf_hub_download(repo, "model.safetensors")))
 
-    return make
+
+def from_llama_checkpoint(repo: str, *, for_speed: bool = False) -> Recipe:
+    """`for_speed` adds the builder's defaults: int8 activations, a 4-bit table of embeddings, and
+    the whole context. Runtimes then agree only loosely.
+    """
+    return lambda path, feed: onnx.save(Decoder(*read_checkpoint(repo), for_speed).model(), path)
 
 
 def read_safetensors(path: Path) -> dict[str, NDArray[Any]]:
@@ -46,16 +49,17 @@ def read_safetensors(path: Path) -> dict[str, NDArray[Any]]:
 
 
 class Decoder:
-    def __init__(self, config: dict[str, Any], weights: dict[str, NDArray[Any]]) -> None:
-        self.config, self.weights = config, weights
+    def __init__(
+        self, config: dict[str, Any], weights: dict[str, NDArray[Any]], for_speed: bool
+    ) -> None:
+        self.config, self.weights, self.for_speed = config, weights, for_speed
         self.head_size = config["hidden_size"] // config["num_attention_heads"]
         self.graph = helper.make_graph([], "decoder", [], [])
 
     def model(self) -> onnx.ModelProto:
         for name, length in (("input_ids", "new"), ("attention_mask", "total")):
             self.graph.input.append(declared(name, TensorProto.INT64, "batch", length))
-        table = self.constant(self.weights["model.embed_tokens.weight"].astype(np.float16))
-        x = self.node("Cast", self.node("Gather", table, "input_ids"), to=TensorProto.FLOAT)
+        x = self.embedding()
         positions = self.lengths_and_rotations()
         for layer in range(self.config["num_hidden_layers"]):
             x = self.node("Add", x, self.attention(x, layer, positions))
@@ -67,15 +71,25 @@ class Decoder:
         opsets = [helper.make_opsetid("", 17), helper.make_opsetid(MICROSOFT, 1)]
         return helper.make_model(self.graph, ir_version=8, opset_imports=opsets)
 
+    def embedding(self) -> str:
+        table = self.weights["model.embed_tokens.weight"]
+        if not self.for_speed:
+            rows = self.node("Gather", self.constant(table.astype(np.float16)), "input_ids")
+            return self.node("Cast", rows, to=TensorProto.FLOAT)
+        packed, scales = in_four_bits(table)
+        operands = self.constant(packed.reshape(len(table), -1)), "input_ids", self.constant(scales)
+        return self.node("GatherBlockQuantized", *operands, domain=MICROSOFT, block_size=BLOCK)
+
     def lengths_and_rotations(self) -> list[str]:
         """The operands of GroupQueryAttention that follow its caches."""
         one = self.constant(np.array([1], np.int64))
         lengths = self.node("ReduceSum", "attention_mask", one, keepdims=0)
         counts = self.node("Sub", lengths, one), self.node("ReduceMax", lengths, keepdims=0)
         rates = self.config["rope_theta"] ** -np.arange(0, 1, 2 / self.head_size)
-        angles = np.outer(np.arange(POSITIONS), rates)
+        count = self.config["max_position_embeddings"] if self.for_speed else POSITIONS
+        angles = np.outer(np.arange(count), rates)
         return [
-            *(self.node("Cast", count, to=TensorProto.INT32) for count in counts),
+            *(self.node("Cast", length, to=TensorProto.INT32) for length in counts),
             *(self.constant(wave(angles).astype(np.float32)) for wave in (np.cos, np.sin)),
         ]
 
@@ -115,12 +129,10 @@ class Decoder:
 
     def linear(self, x: str, name: str) -> str:
         outputs, inputs = (weights := self.weights[f"{name}.weight"]).shape
-        blocks = weights.astype(np.float32).reshape(outputs, -1, BLOCK)
-        scales = np.maximum(np.abs(blocks).max(-1), 1e-12) / 7
-        nibbles = (np.rint(blocks / scales[..., None]) + 8).astype(np.uint8)
-        packed = nibbles[..., ::2] | nibbles[..., 1::2] << 4
+        packed, scales = in_four_bits(weights)
         operands = x, self.constant(packed), self.constant(scales.ravel())
         sizes = {"K": inputs, "N": outputs, "bits": 4, "block_size": BLOCK}
+        sizes |= {"accuracy_level": 4} if self.for_speed else {}
         return self.node("MatMulNBits", *operands, domain=MICROSOFT, **sizes)
 
     def node(self, op: str, *inputs: str, **attributes: Any) -> str:
@@ -132,6 +144,14 @@ class Decoder:
         name = f"constant_{len(self.graph.initializer)}"
         self.graph.initializer.append(numpy_helper.from_array(array, name))
         return name
+
+
+def in_four_bits(weights: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Bytes of [rows, blocks, 16], and scales of [rows, blocks]."""
+    blocks = weights.astype(np.float32).reshape(len(weights), -1, BLOCK)
+    scales = np.maximum(np.abs(blocks).max(-1), 1e-12) / 7
+    nibbles = (np.rint(blocks / scales[..., None]) + 8).astype(np.uint8)
+    return nibbles[..., ::2] | nibbles[..., 1::2] << 4, scales
 
 
 def declared(name: str, element_type: int, *shape: int | str | None) -> onnx.ValueInfoProto:

@@ -9,7 +9,7 @@ from libc.string cimport memcpy, memmove, memset
 from ortpy._kernels.runtime.core cimport (
     INT64, MAX_RANK, STRING, Call, Kernel, Tensor, allocate, ceil_div, checked_sum, describe,
     expect_rank, expect_type, item_size, optional_input, parallel_ranges, read_integer, retain,
-    reuse, set_shape, shape_like, span,
+    reuse, set_shape, shape_like, share, span,
 )
 
 from ortpy._kernels import errors
@@ -97,6 +97,8 @@ cdef class AppendToCache(Kernel):
         plan.length = shape[self.axis] = max(total, plan.past_length)
         set_shape(call.outputs[0], new.dtype, new.rank, shape)
         if past != NULL and plan.length == plan.past_length:
+            if plan.added == 0:  # a layer that reads another's cache
+                share(call.outputs[0], past, 0)
             reuse(call, 3, call.outputs[0])
         return 0
 
@@ -152,7 +154,7 @@ cdef struct Step:
 
 
 cdef class AppendToWindow(Kernel):
-    """A cache of fixed capacity that keeps at least the last `window` positions, oldest first.
+    """A cache that does not grow, and keeps at least the last `window` positions, oldest first.
 
     The inputs are new[batch, added, heads, size], each sequence's lengths before and after, the
     position of its first query, and the cache. The outputs are what attention is to read, the
@@ -173,12 +175,6 @@ cdef class AppendToWindow(Kernel):
         plan.is_token_major = True
         for i in range(1, 4):
             measure(plan, call.inputs[0], call.inputs[i], call.inputs[4], 2, shape)
-        if plan.past_length < self.window:
-            with gil:
-                raise errors.InvalidArgument(
-                    f"the cache has room for {plan.past_length} positions, but with "
-                    f"sliding_window_cache it must hold the window of {self.window}"
-                )
         set_shape(call.outputs[1], INT64, call.inputs[1].rank, call.inputs[1].shape)
         shape_like(call.outputs[2], call.inputs[4])
         reuse(call, 4, call.outputs[2])
@@ -196,6 +192,12 @@ cdef class AppendToWindow(Kernel):
                 raise errors.InvalidArgument(
                     f"sequence {batch} cannot grow from {step.start} to {step.end} positions by "
                     f"{plan.added} new entries"
+                )
+        if plan.past_length < min(self.window, step.end):
+            with gil:
+                raise errors.InvalidArgument(
+                    f"the cache has room for {plan.past_length} positions, but with "
+                    f"sliding_window_cache it must hold the window of {self.window}"
                 )
         step.old_origin = evicted(step.start, plan.past_length, self.window)
         step.origin = evicted(step.end, plan.past_length, self.window)

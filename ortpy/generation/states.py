@@ -44,8 +44,8 @@ class States:
         for index in self.caches:
             role, old = self.roles[index], self.arrays[index]
             wanted = min(capacity, role.window + WINDOW_SLACK) if role.window else capacity
-            if max(wanted, role.window) > old.shape[role.axis]:
-                self.arrays[index] = _enlarged(old, role.axis, max(wanted, role.window))
+            if wanted > old.shape[role.axis]:
+                self.arrays[index] = _enlarged(old, role.axis, wanted)
         self.capacity = capacity
 
     def advance(self, tokens: Sequence[int]) -> Array:

@@ -18,6 +18,7 @@ from ortpy.compiler.passes.attention.narrow_caches import (
     KEY,
     VALUE,
     append_narrow,
+    append_rules,
     apply_narrow,
     read_rules,
     replace_operand,
@@ -93,6 +94,7 @@ class CacheRewriter:
     def finish(self) -> None:
         nodes = (x for node in self.graph.nodes for x in (node, *self.after.get(node, ())))
         self.graph.nodes = [*self.first, *nodes]
+        apply_narrow(self.graph, append_rules)  # for layers that read another's cache
         apply_narrow(self.graph, read_rules)
 
     def read_filled(
