@@ -20,6 +20,7 @@ GROUPS = {
     "padded": "Padded batches",
     "changing-shapes": "A new shape on every call",
     "generation": "128 tokens after a 512-token prompt",
+    "decoder": "Decoder on SmolLM2-360M in 4 bits",
     "matmul": "MatMul",
     "conv": "Stacks of convolutions",
     "gather-elements": "GatherElements",
@@ -51,7 +52,8 @@ def table(group: str, by_threads: dict[int, dict[str, Result]]) -> Iterator[str]
     columns = [["Case", *names]]
     for threads, chosen in by_threads.items():
         titles = [f"ortpy, {thread_text(threads)}", *COLUMNS[-len(PEERS) :], "Of FMA peak", "Error"]
-        rows = [row_of(group, chosen[name]) if name in chosen else "-" * 5 for name in names]
+        absent = ["-"] * len(titles)
+        rows = [row_of(group, chosen[name]) if name in chosen else absent for name in names]
         columns += [list(cells) for cells in zip(titles, *rows, strict=True)]
     columns = [cells for cells in columns if set(cells[1:]) != {"-"}]
     header, *body = zip(*columns, strict=True)
@@ -69,7 +71,7 @@ def row_of(group: str, result: Result) -> list[str]:
 def means(results: Iterable[Result]) -> str:
     ratios = [result.ratios for result in results]
     by_peer = {TITLES[peer]: [one[peer] for one in ratios if peer in one] for peer in PEERS}
-    if all(by_peer.values()):
+    if sum(map(bool, by_peer.values())) == 2:
         by_peer["the better of the two"] = [min(one.values()) for one in ratios]
     parts = [f"{geometric_mean(found):.2f} vs {peer}" for peer, found in by_peer.items() if found]
     return ", ".join(parts)
@@ -110,7 +112,7 @@ def draw_chart(path: Path, machine: dict[str, Any], results: list[Result]) -> No
     figure = Figure((9, 1.3 + 0.32 * len(names)), layout="constrained")
     all_axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for axes, (threads, chosen) in zip(all_axes, panels.items(), strict=True):
-        for peer, colour, offset in zip(PEERS, COLOURS, (0.2, -0.2), strict=True):
+        for peer, colour, offset in zip(PEERS[:2], COLOURS, (0.2, -0.2), strict=True):
             bars = {
                 names.index(name) + offset: result.ratios[peer]
                 for name, result in chosen.items()

@@ -76,7 +76,7 @@ class States:
 
     def rewind(self, length: int) -> None:
         """Goes back to `length`, or to the nearest point before it whose states are still known."""
-        length, carried = min(length, self.length), {}
+        length, carried = min(length, self.length), dict[int, Array]()
         while self.checkpoints and self.checkpoints[-1][0] > length:
             self.checkpoints.pop()
         if self.carried and length < self.length:

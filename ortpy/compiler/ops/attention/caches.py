@@ -124,7 +124,9 @@ class Quantisation(NamedTuple):
         if self.bits == 8:
             return g.Cast(rounded, to=INT8)
         pairs = g.Reshape(g.Add(rounded, limit), [0, 0, 0, -1, 2])
-        return g.Cast(g.ReduceSum(g.Mul(pairs, np.float32([1, 16])), [4], keepdims=0), to=UINT8)
+        return g.Cast(
+            g.ReduceSum(g.Mul(pairs, np.array([1, 16], np.float32)), [4], keepdims=0), to=UINT8
+        )
 
     def integers(self, g: Builder, cache: Value) -> Value:
         """As float32."""

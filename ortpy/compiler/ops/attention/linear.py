@@ -72,8 +72,8 @@ def _heads_of_size(g: Builder, x: Value, heads: int, like: Value) -> Value:
     hidden, size = x.shape and x.shape[-1], like.shape and like.shape[-1]
     if isinstance(hidden, int) and isinstance(size, int) and size:
         return split_heads(g, x, min(hidden // size, heads))
-    size = length_of(g, like, 3)
-    return g.Reshape(x, g.Concat([0, 0], g.Div(length_of(g, x, 2), size), size, axis=0))
+    width = length_of(g, like, 3)
+    return g.Reshape(x, g.Concat([0, 0], g.Div(length_of(g, x, 2), width), width, axis=0))
 
 
 def _split(g: Builder, x: Value, heads: int) -> Value:

@@ -28,14 +28,14 @@ BLOCKS = (128, 64, 32, 16)  # for weights with one scale a column: the first tha
 class Part(NamedTuple):
     """Which of a matrix's output columns to take: all, or one of two that are fused."""
 
-    index: int = 0
-    count: int = 1
+    which: int = 0
+    ways: int = 1
     is_interleaved: bool = False
 
     def of(self, columns: int) -> slice:
         if self.is_interleaved:
-            return slice(self.index, None, self.count)
-        return slice(self.index * columns // self.count, (self.index + 1) * columns // self.count)
+            return slice(self.which, None, self.ways)
+        return slice(self.which * columns // self.ways, (self.which + 1) * columns // self.ways)
 
 
 def _grouping_facts(node: Node) -> list[Fact]:
@@ -93,7 +93,7 @@ def expert_product(
     """
     if scales and (block := packed_block(weights, scales, zero_points, bits, depth)):
         products, columns = _quantised_products(
-            [x and x.constant for x in (weights, scales, zero_points)],
+            [x.constant if x else None for x in (weights, scales, zero_points)],
             part,
             depth,
             bits,
@@ -103,7 +103,7 @@ def expert_product(
     elif not scales and (stack := weights.constant) and _holds_matrices(stack, depth, part):
         columns = stack.size // stack.shape[0] // depth
         chosen, source = part.of(columns), _Stack(stack.narrow or stack)
-        columns //= part.count
+        columns //= part.ways
         matrices = source.each(lambda x: x.reshape(-1, depth)[chosen].T, (depth, columns))
         products = [kernels.Linear(float_weights(matrix)) for matrix in matrices]
     else:
@@ -114,7 +114,7 @@ def expert_product(
 def _holds_matrices(stack: Constant, depth: int, part: Part) -> bool:
     if len(stack.shape) != 3 or not stack.size or not depth:
         return False
-    return stack.size // stack.shape[0] % (depth * part.count) == 0
+    return stack.size // stack.shape[0] % (depth * part.ways) == 0
 
 
 class _Stack:
@@ -153,9 +153,9 @@ def _quantised_products(
     weights, scales, zeros = constants
     assert weights is not None and scales is not None
     experts, all_columns = scales.shape[:2]
-    if all_columns % part.count or any(x and x.shape[:1] != (experts,) for x in constants):
+    if all_columns % part.ways or any(x and x.shape[:1] != (experts,) for x in constants):
         raise InvalidArgument("the experts' weights, scales and zero points do not fit together")
-    chosen, packing = part.of(all_columns), Packing(depth, all_columns // part.count, bits, block)
+    chosen, packing = part.of(all_columns), Packing(depth, all_columns // part.ways, bits, block)
     shape = packing.columns, packing.blocks
 
     def by_block(factors: Array) -> Array:
@@ -193,9 +193,9 @@ def _multiply_each(
             f"weights of shape {list(weights.shape)} do not fit {len(ends)} experts"
         )
     columns, rest = divmod(weights[0].size * 8 // (bits or 8), depth)
-    if rest or columns % part.count:
+    if rest or columns % part.ways:
         raise InvalidArgument(f"weights of shape {list(weights.shape)} do not fit rows of {depth}")
-    results = np.empty((len(rows), columns // part.count), np.float32)
+    results = np.empty((len(rows), columns // part.ways), np.float32)
     for expert, (start, end) in enumerate(zip((0, *ends), ends, strict=False)):
         if start == end:
             continue

@@ -99,9 +99,9 @@ def _mixture(
         bias = layer.bias
         if bias is None or (bias.constant and not bias.constant.array().any()):
             return y
-        if part.count > 1:
+        if part.ways > 1:
             split = g.Reshape(bias, [0, -1, 2] if part.is_interleaved else [0, 2, -1])
-            index = g.constant(part.index, experts.dtype)
+            index = g.constant(part.which, experts.dtype)
             bias = g.Gather(split, index, axis=2 if part.is_interleaved else 1)
         return g.Add(y, g.Gather(_wide(g, bias), experts))
 
@@ -111,6 +111,7 @@ def _mixture(
         _wide(g, x), g.Concat(g.Shape(router, end=1), g.Shape(x, start=-1), axis=0), allowzero=1
     )
     grouped = g.Gather(flat, tokens)
+    linear: Value | None
     if kind in ("swiglu", "geglu") and not third:
         halves = [Part(index, 2, fusion != 2) for index in (0, 1)]
         gate, linear = (project(grouped, hidden, first, half) for half in halves)

@@ -61,7 +61,9 @@ def mat_mul_bnb4(
     else:
         codes = g.Reshape(B, [sizes["B"][1], 1])
         codes = g.Concat(g.BitShift(codes, 4, direction="RIGHT"), g.BitwiseAnd(codes, 15), axis=1)
-        values = g.Gather(np.float32(LEVELS[quant_type]), g.Cast(g.Reshape(codes, [-1]), to=INT64))
+        values = g.Gather(
+            np.array(LEVELS[quant_type], np.float32), g.Cast(g.Reshape(codes, [-1]), to=INT64)
+        )
         scales = g.Expand(
             g.Reshape(g.Cast(absmax, to=FLOAT32), [sizes["absmax"][1], 1]), [1, block_size]
         )

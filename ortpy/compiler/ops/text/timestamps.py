@@ -34,7 +34,8 @@ class Timestamps(NamedTuple):
         if not 0 <= attrs["eos_token_id"] < attrs.get("beginning_timestamp_token_id", -1):
             raise InvalidGraph("timestamps need a beginning_timestamp_token_id after eos_token_id")
         return cls(
-            *tokens("eos", "beginning_timestamp"),
+            attrs["eos_token_id"],
+            attrs["beginning_timestamp_token_id"],
             tokens("no_timestamps", "start_of_lm"),
             tokens("decoder_start", "translate", "transcribe"),
         )
