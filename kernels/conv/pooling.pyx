@@ -31,7 +31,7 @@ cdef extern from "micro/pool.h" nogil:
         float bias, scale, beta
     ctypedef void (*PoolFunction)(const PoolRun *) noexcept nogil
     ctypedef struct PoolOps:
-        PoolFunction max_float, max_uint8, max_int8, average, l1_norm, l2_norm
+        PoolFunction max_float, max_double, max_uint8, max_int8, average, l1_norm, l2_norm
         void (*locate_max)(const PoolRun *, int64_t *, int64_t, int64_t) noexcept nogil
         void (*lrn)(const LrnForm *, const float *, float *, int64_t, float *) noexcept nogil
     const PoolOps *pool_for(Isa isa)
@@ -193,7 +193,7 @@ cdef void pool_pixels(void *context, int64_t begin, int64_t end, int worker) noe
 cdef PoolFunction vector_function(const PoolForm *form, int dtype) noexcept nogil:
     cdef const PoolOps *ops = pool_for(active_isa())
     if dtype == FLOAT64:
-        return NULL
+        return ops.max_double if form.kind == POOL_MAX else NULL
     if form.kind == POOL_MAX:
         if dtype == FLOAT32:
             return ops.max_float

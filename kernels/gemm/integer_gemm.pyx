@@ -332,7 +332,7 @@ cdef int64_t plan_product(Plan *p, int threads) except -1 nogil:
     return checked_sum(p.staged_bytes, runs_size(&p.product) + threads * p.worker_scratch + SLACK)
 
 
-cdef void list_runs(const Plan *p, int64_t *runs) noexcept nogil:
+cdef void list_runs(Plan *p, int64_t *runs) noexcept nogil:
     cdef const Axis *axes = p.geometry.axes
     cdef int64_t run, rest
     cdef int i
@@ -346,8 +346,7 @@ cdef void list_runs(const Plan *p, int64_t *runs) noexcept nogil:
 cdef void run_product(const Call *call, Plan *p, const uint8_t *x, char *scratch) noexcept nogil:
     if not p.by_winograd:
         list_runs(p, <int64_t *>scratch)
-    p.product.runs, p.source = <int64_t *>scratch, x
-    p.x = <uint8_t *><size_t>x  # written to only once it points at a staged copy
+    p.product.runs, p.source, p.x = <int64_t *>scratch, x, <uint8_t *>x
     p.winograd.inputs = <uint8_t *>scratch + runs_size(&p.product)
     if p.staged_bytes:
         p.x = p.winograd.inputs + call.threads * p.worker_scratch

@@ -3,6 +3,9 @@
 
 The last resized axis makes a row, and whatever follows it a pixel. For each output row, the input
 rows that the earlier axes call for are blended into one, which is then resampled.
+
+Rows too short to fill vectors are resized for a group of planes at once: [32, 4, 4] is copied to
+[4, 4, 32], whose pixels are long, and the result is copied back.
 """
 
 from libc.stdint cimport int32_t, uint8_t
@@ -14,6 +17,7 @@ from ortpy._kernels.runtime.core cimport (
     round_up, set_shape, share, span,
 )
 from ortpy._kernels.tensor.reals cimport is_real, load_real, store_real
+from ortpy._kernels.tensor.strided cimport transpose_runs
 from ortpy._kernels.image.resize_axes cimport NEAREST, ResizedAxis, Sampling
 
 from ortpy._kernels import errors
@@ -36,6 +40,10 @@ cdef extern from "micro/resample.h" nogil:
 cdef enum:
     ROWS_AT_ONCE = 16
     SEGMENT_BYTES = 32768  # long rows are cut up, for the cache and for the threads
+    SHORT_ROW = 40  # values
+    GROUP_BYTES = 256 << 10
+    LEAST_GROUP = 16
+    LARGEST_GROUP = 128
 
 
 cdef struct Plan:
@@ -47,6 +55,11 @@ cdef struct Plan:
     int64_t inner, pixel_bytes, rows, segment_pixels
     int64_t blend_bytes  # of each worker's part of the scratch space
     double extrapolation_value
+    const char *x
+    char *y
+    # Planes begin at the first resized axis. With no `group`, they are resized where they are.
+    int first
+    int64_t planes, group, input_pixels, output_pixels, group_bytes
 
 
 # Part of one output row.
@@ -71,10 +84,9 @@ cdef void extrapolate(const Plan *plan, char *row, int64_t begin, int64_t end) n
         memset(row + begin * plan.pixel_bytes, 0, (end - begin) * plan.pixel_bytes)
 
 
-cdef inline const char *source_row(const Call *call, const Segment *segment, const int64_t *taps,
+cdef inline const char *source_row(const Plan *plan, const Segment *segment, const int64_t *taps,
                                    double *weight) noexcept nogil:
     """The input row at one tap of each earlier axis. Multiplies `weight`, if any, by its share."""
-    cdef const Plan *plan = <Plan *>call.plan
     cdef const ResizedAxis *axis
     cdef int64_t at, row = 0
     cdef int i
@@ -88,7 +100,7 @@ cdef inline const char *source_row(const Call *call, const Segment *segment, con
                               else (<double *>axis.weights)[at])
             at = axis.indices[at]
         row = row * axis.input + at
-    return <char *>call.inputs[0].data + row * plan.axes[plan.last].input * plan.pixel_bytes
+    return plan.x + row * plan.axes[plan.last].input * plan.pixel_bytes
 
 
 cdef inline bint next_taps(const Plan *plan, int64_t *taps) noexcept nogil:
@@ -117,8 +129,7 @@ cdef inline void resample(const Plan *plan, const Segment *segment, const float 
     resample_for(active_isa()).interpolate(y, row, &taps, segment.end - segment.begin, plan.inner)
 
 
-cdef void interpolate_floats(const Call *call, const Segment *segment) noexcept nogil:
-    cdef const Plan *plan = <Plan *>call.plan
+cdef void interpolate_floats(const Plan *plan, const Segment *segment) noexcept nogil:
     cdef const float *rows[ROWS_AT_ONCE]
     cdef float weights[ROWS_AT_ONCE]
     cdef int64_t taps[MAX_RANK]
@@ -131,7 +142,7 @@ cdef void interpolate_floats(const Call *call, const Segment *segment) noexcept 
     memset(taps, 0, sizeof(taps))
     while more:
         weight = 1
-        rows[count] = <float *>source_row(call, segment, taps, &weight) + low
+        rows[count] = <float *>source_row(plan, segment, taps, &weight) + low
         weights[count] = <float>weight
         count += weight != 0
         more = next_taps(plan, taps)
@@ -143,8 +154,7 @@ cdef void interpolate_floats(const Call *call, const Segment *segment) noexcept 
     resample(plan, segment, source, <float *>segment.row + segment.begin * plan.inner)
 
 
-cdef void interpolate_bytes(const Call *call, const Segment *segment) noexcept nogil:
-    cdef const Plan *plan = <Plan *>call.plan
+cdef void interpolate_bytes(const Plan *plan, const Segment *segment) noexcept nogil:
     cdef const ResampleOps *ops = resample_for(active_isa())
     cdef float *blended = <float *>segment.blended
     cdef float *resampled = blended + plan.axes[plan.last].input * plan.inner
@@ -157,7 +167,7 @@ cdef void interpolate_bytes(const Call *call, const Segment *segment) noexcept n
     memset(taps, 0, sizeof(taps))
     while more:
         weight = 1
-        row = <uint8_t *>source_row(call, segment, taps, &weight)
+        row = <uint8_t *>source_row(plan, segment, taps, &weight)
         ops.blend_bytes(blended + low, row + low, <float>weight, high - low, adds)
         more, adds = next_taps(plan, taps), True
     resample(plan, segment, blended, resampled)
@@ -165,8 +175,7 @@ cdef void interpolate_bytes(const Call *call, const Segment *segment) noexcept n
                        (segment.end - segment.begin) * plan.inner)
 
 
-cdef void interpolate_in_double(const Call *call, const Segment *segment) noexcept nogil:
-    cdef const Plan *plan = <Plan *>call.plan
+cdef void interpolate_in_double(const Plan *plan, const Segment *segment) noexcept nogil:
     cdef const ResizedAxis *axis = &plan.axes[plan.last]
     cdef double *blended = <double *>segment.blended
     cdef int64_t taps[MAX_RANK]
@@ -179,7 +188,7 @@ cdef void interpolate_in_double(const Call *call, const Segment *segment) noexce
     memset(blended + low, 0, (high - low) * sizeof(double))
     while more:
         weight = 1
-        row = source_row(call, segment, taps, &weight)
+        row = source_row(plan, segment, taps, &weight)
         if weight:
             for i in range(low, high):
                 blended[i] += weight * load_real(row, plan.dtype, i)
@@ -193,8 +202,7 @@ cdef void interpolate_in_double(const Call *call, const Segment *segment) noexce
             store_real(segment.row, plan.dtype, o * plan.inner + i, total)
 
 
-cdef void resize_segment(const Call *call, Segment *segment) noexcept nogil:
-    cdef const Plan *plan = <Plan *>call.plan
+cdef void resize_segment(const Plan *plan, Segment *segment) noexcept nogil:
     cdef const ResizedAxis *axis = &plan.axes[plan.last]
     cdef int64_t begin = max(segment.begin, axis.inside_begin)
     cdef int64_t end = min(segment.end, axis.inside_end)
@@ -210,32 +218,31 @@ cdef void resize_segment(const Call *call, Segment *segment) noexcept nogil:
     segment.begin, segment.end = begin, end
     if plan.nearest:
         resample_for(active_isa()).pick(
-            segment.row + begin * plan.pixel_bytes, source_row(call, segment, NULL, NULL),
+            segment.row + begin * plan.pixel_bytes, source_row(plan, segment, NULL, NULL),
             axis.indices + begin, end - begin, plan.pixel_bytes,
         )
     elif plan.dtype == FLOAT32:
-        interpolate_floats(call, segment)
+        interpolate_floats(plan, segment)
     elif plan.dtype == UINT8:
-        interpolate_bytes(call, segment)
+        interpolate_bytes(plan, segment)
     else:
-        interpolate_in_double(call, segment)
+        interpolate_in_double(plan, segment)
 
 
-cdef void resize_range(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
-    cdef const Call *call = <Call *>context
-    cdef const Plan *plan = <Plan *>call.plan
+cdef void resize_segments(const Plan *plan, int64_t begin, int64_t end,
+                          char *blended) noexcept nogil:
     cdef int64_t width = plan.axes[plan.last].output, parts = ceil_div(width, plan.segment_pixels)
     cdef int64_t row = begin // parts, first = begin % parts * plan.segment_pixels
     cdef Segment segment
     cdef int i
-    segment.blended = call.scratch + worker * plan.blend_bytes
-    segment.row = <char *>call.outputs[0].data + row * width * plan.pixel_bytes
+    segment.blended = blended
+    segment.row = plan.y + row * width * plan.pixel_bytes
     for i in range(plan.last - 1, -1, -1):
         segment.position[i] = row % plan.axes[i].output
         row //= plan.axes[i].output
     for _ in range(begin, end):
         segment.begin, segment.end = first, min(first + plan.segment_pixels, width)
-        resize_segment(call, &segment)
+        resize_segment(plan, &segment)
         first += plan.segment_pixels
         if first >= width:
             first = 0
@@ -245,6 +252,52 @@ cdef void resize_range(void *context, int64_t begin, int64_t end, int worker) no
                 if segment.position[i] < plan.axes[i].output:
                     break
                 segment.position[i] = 0
+
+
+cdef void resize_range(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
+    cdef const Call *call = <Call *>context
+    cdef const Plan *plan = <Plan *>call.plan
+    resize_segments(plan, begin, end, call.scratch + worker * plan.blend_bytes)
+
+
+cdef void resize_groups(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
+    cdef const Call *call = <Call *>context
+    cdef const Plan *whole = <Plan *>call.plan
+    cdef Plan plan = whole[0]
+    cdef char *blended = call.scratch + worker * plan.blend_bytes
+    cdef char *x = blended + plan.blend_bytes - plan.group_bytes
+    cdef int64_t size = whole.pixel_bytes, index, first, count
+    cdef int i
+    plan.x, plan.y = x, x + round_up(plan.group * plan.input_pixels * size, 64)
+    for i in range(plan.first):
+        plan.axes[i].input = plan.axes[i].output = plan.axes[i].inside_end = 1
+    for index in range(begin, end):
+        first = index * plan.group
+        count = min(plan.group, plan.planes - first)
+        plan.inner, plan.pixel_bytes = count * whole.inner, count * size
+        transpose_runs(x, whole.x + first * plan.input_pixels * size, count, plan.input_pixels,
+                       size)
+        resize_segments(&plan, 0, whole.rows // plan.planes, blended)
+        transpose_runs(whole.y + first * plan.output_pixels * size, plan.y, plan.output_pixels,
+                       count, size)
+
+
+cdef void group_planes(Plan *plan, const Tensor *x, const Tensor *y) noexcept nogil:
+    cdef int64_t width = y.shape[plan.last]
+    plan.first = 0
+    while not plan.axes[plan.first].taps:
+        plan.first += 1
+    plan.planes = span(x, 0, plan.first)
+    plan.input_pixels = span(x, plan.first, plan.last + 1)
+    plan.output_pixels = span(y, plan.first, plan.last + 1)
+    cdef int64_t plane_bytes = (plan.input_pixels + plan.output_pixels) * plan.pixel_bytes
+    plan.group = min(GROUP_BYTES // plane_bytes, <int64_t>LARGEST_GROUP, plan.planes)
+    plan.group -= plan.group % LEAST_GROUP
+    if width * plan.inner > SHORT_ROW or plan.inner > 4:
+        plan.group = 0
+    plan.group_bytes = round_up(plan.group * plane_bytes, 64) + 64 if plan.group else 0
+    if plan.group:
+        plan.segment_pixels = width
 
 
 cdef inline int64_t table_entries(const ResizedAxis *axis) except -1 nogil:
@@ -287,10 +340,13 @@ cdef class Resize(Kernel):
             with gil:
                 raise errors.InvalidArgument(f"{describe(x)} can only be resized in nearest mode")
         plan.weight_type = FLOAT32 if plan.dtype in (FLOAT32, UINT8) else FLOAT64
+        group_planes(plan, x, y)
         plan.blend_bytes = 0
         if not plan.nearest:
             pixels = x.shape[plan.last] + (plan.segment_pixels if plan.dtype == UINT8 else 0)
+            pixels *= max(plan.group, 1)
             plan.blend_bytes = round_up(pixels * plan.inner * item_size(plan.weight_type), 64)
+        plan.blend_bytes += plan.group_bytes
         call.scratch_size = checked_sum(checked_product(plan.blend_bytes, call.threads),
                                         entries * (sizeof(int32_t) + sizeof(double)))
         return 0
@@ -313,6 +369,11 @@ cdef class Resize(Kernel):
                 taps += axis.taps
         cdef int64_t width = plan.axes[plan.last].output
         cdef double cost = 10 + 0.01 * taps * min(width, plan.segment_pixels) * plan.pixel_bytes
-        parallel_ranges(call, plan.rows * ceil_div(width, plan.segment_pixels), cost, resize_range,
-                        call)
+        plan.x, plan.y = <char *>call.inputs[0].data, <char *>call.outputs[0].data
+        if plan.group:
+            parallel_ranges(call, ceil_div(plan.planes, plan.group), 0.02 * taps * plan.group_bytes,
+                            resize_groups, call)
+        else:
+            parallel_ranges(call, plan.rows * ceil_div(width, plan.segment_pixels), cost,
+                            resize_range, call)
         return 0

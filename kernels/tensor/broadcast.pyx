@@ -105,7 +105,12 @@ cdef inline void repeat_item(char *target, const char *item, int size,
     else:
         memcpy(pattern, item, 8)
     pattern[1] = (<const uint64_t *>item)[1] if size == 16 else pattern[0]
-    for i in range(0, count * size, 16):
+    for i in range(0, count * size - 63, 64):
+        memcpy(target + i, pattern, 16)
+        memcpy(target + i + 16, pattern, 16)
+        memcpy(target + i + 32, pattern, 16)
+        memcpy(target + i + 48, pattern, 16)
+    for i in range(count * size // 64 * 64, count * size, 16):
         memcpy(target + i, pattern, 16)
 
 
@@ -126,6 +131,21 @@ cdef void enter_period(Reader *reader, int64_t position) noexcept nogil:
             done *= 2
 
 
+# A short run is two pieces that may overlap, which costs less than a call to memcpy.
+cdef inline void copy_run(char *target, const char *source, int64_t size) noexcept nogil:
+    if 4 <= size <= 8:
+        memcpy(target, source, 4)
+        memcpy(target + size - 4, source + size - 4, 4)
+    elif 8 < size <= 16:
+        memcpy(target, source, 8)
+        memcpy(target + size - 8, source + size - 8, 8)
+    elif 16 < size <= 32:
+        memcpy(target, source, 16)
+        memcpy(target + size - 16, source + size - 16, 16)
+    else:
+        memcpy(target, source, size)
+
+
 cdef void gather(Reader *reader, int64_t position, int64_t count) noexcept nogil:
     cdef int64_t indices[MAX_RANK]
     cdef int64_t strides[MAX_RANK]
@@ -134,10 +154,12 @@ cdef void gather(Reader *reader, int64_t position, int64_t count) noexcept nogil
     cdef int64_t skipped = indices[0] * strides[0]
     cdef char *target = reader.buffer
     cdef int group, item = reader.item
+    cdef Reader own = reader[0]  # which the stores below cannot alias
+    reader = &own
     while True:
         run = min(run, count)
         if reader.inner_moves:
-            memcpy(target, reader.data + offset * item, run * item)
+            copy_run(target, reader.data + offset * item, run * item)
         else:
             repeat_item(target, reader.data + offset * item, item, run)
         target += run * item

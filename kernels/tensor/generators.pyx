@@ -5,11 +5,12 @@ from libc.stdint cimport int16_t, int32_t, int64_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from ortpy._kernels.runtime.core cimport (
-    FLOAT32, FLOAT64, INT16, INT32, INT64, MAX_RANK, Call, Kernel, Tensor, checked_axis, describe,
-    expect_tensor, expect_type, item_size, optional_input, parallel_ranges, read_integer, reuse,
-    set_shape, shape_like, span,
+    FLOAT32, FLOAT64, INT16, INT32, INT64, MAX_RANK, UINT8, Call, Kernel, Tensor, checked_axis,
+    describe, expect_tensor, expect_type, item_size, optional_input, parallel_ranges, read_integer,
+    reuse, set_shape, shape_like, span,
 )
-from ortpy._kernels.tensor.strided cimport fill
+from ortpy._kernels.tensor.elementwise cimport TypedLoop, apply, typed_loop
+from ortpy._kernels.tensor.strided cimport copy_runs, fill
 
 from ortpy._kernels import errors
 
@@ -138,6 +139,12 @@ cdef class OneHot(Kernel):
         return 0
 
 
+cdef enum:
+    MASK_BYTES = 8192
+
+cdef TypedLoop keep_bits = typed_loop("BitwiseAnd", UINT8)
+
+
 cdef struct Triangle:
     const Tensor *x
     Tensor *y
@@ -145,20 +152,45 @@ cdef struct Triangle:
     bint upper
 
 
+cdef inline (int64_t, int64_t) kept_bytes(const Triangle *plan, int64_t row) noexcept nogil:
+    cdef const Tensor *x = plan.x
+    cdef int64_t height = x.shape[x.rank - 2], width = x.shape[x.rank - 1]
+    cdef int64_t bytes = item_size(x.dtype)
+    cdef int64_t cut = min(max(row % height + plan.diagonal + (not plan.upper), 0), width) * bytes
+    return (cut if plan.upper else 0), (width * bytes if plan.upper else cut)
+
+
 cdef void write_triangle(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
     cdef const Triangle *plan = <Triangle *>context
     cdef const Tensor *x = plan.x
-    cdef int64_t height = x.shape[x.rank - 2], width = x.shape[x.rank - 1]
-    cdef int64_t bytes = item_size(x.dtype), pitch = width * bytes, row, cut, first, last
+    cdef int64_t pitch = x.shape[x.rank - 1] * item_size(x.dtype), row, first, last
     cdef char *target
     for row in range(begin, end):
-        cut = min(max(row % height + plan.diagonal + (not plan.upper), 0), width) * bytes
-        first, last = (cut if plan.upper else 0), (pitch if plan.upper else cut)
+        first, last = kept_bytes(plan, row)
         target = <char *>plan.y.data + row * pitch
         memset(target, 0, first)
         if plan.y.data != x.data:
             memcpy(target + first, <char *>x.data + row * pitch + first, last - first)
         memset(target + last, 0, pitch - last)
+
+
+cdef void mask_matrices(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
+    """Small matrices go through a mask of bits, many at a time."""
+    cdef char mask[MASK_BYTES]
+    cdef const Triangle *plan = <Triangle *>context
+    cdef const Tensor *x = plan.x
+    cdef int64_t height = x.shape[x.rank - 2], pitch = x.shape[x.rank - 1] * item_size(x.dtype)
+    cdef int64_t size = height * pitch, group = min(MASK_BYTES // size, end - begin)
+    cdef int64_t row, first, last
+    memset(mask, 0, size)
+    for row in range(height):
+        first, last = kept_bytes(plan, row)
+        memset(mask + row * pitch + first, 0xFF, last - first)
+    copy_runs(mask + size, size, mask, 0, group - 1, size)
+    while begin < end:
+        apply(keep_bits, <char *>plan.y.data + begin * size, <char *>x.data + begin * size, mask,
+              min(group, end - begin) * size)
+        begin += group
 
 
 cdef class Trilu(Kernel):
@@ -184,6 +216,9 @@ cdef class Trilu(Kernel):
 
     cdef int run(self, Call *call) except -1 nogil:
         cdef const Tensor *x = call.inputs[0]
-        cdef int64_t width = x.shape[x.rank - 1]
-        parallel_ranges(call, x.size // width, 8 + width / 8.0, write_triangle, call.plan)
+        cdef int64_t width = x.shape[x.rank - 1], area = x.shape[x.rank - 2] * width
+        if area * item_size(x.dtype) <= MASK_BYTES:
+            parallel_ranges(call, x.size // area, area / 8.0, mask_matrices, call.plan)
+        else:
+            parallel_ranges(call, x.size // width, 8 + width / 8.0, write_triangle, call.plan)
         return 0

@@ -1,14 +1,19 @@
 # distutils: sources = kernels/native/micro/quantise.c
-"""Conversions between float32 and 8-bit tensors, and elementwise work that stays in 8 bits."""
+"""Conversions between float32 and quantised tensors, and elementwise work that stays in 8 bits."""
 
 from libc.math cimport rintf
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport int32_t, int64_t, uint8_t
+from libc.string cimport memset
 
 from ortpy._kernels.runtime.core cimport (
-    DECLINED, FLOAT32, INT8, UINT8, Call, Isa, Kernel, active_isa, ceil_div, checked_axis,
-    describe, expect_type, optional_input, optional_output, parallel_ranges, reuse, same_shape,
-    set_shape, shape_of, span, type_name,
+    DECLINED, FLOAT32, INT8, INT16, INT32, UINT8, UINT16, Call, Isa, Kernel, active_isa, ceil_div,
+    checked_axis, describe, expect_type, item_size, optional_input, optional_output,
+    parallel_ranges, reuse, same_shape, set_shape, shape_of, span, type_name,
 )
+from ortpy._kernels.tensor.broadcast cimport (
+    READER_BYTES, Reader, aligned, block_end, open_reader, read_block,
+)
+from ortpy._kernels.tensor.elementwise cimport convert as cast
 
 from ortpy._kernels import errors
 
@@ -25,6 +30,10 @@ cdef extern from "micro/quantise.h" nogil:
         void (*add)(const uint8_t *, int, const uint8_t *, uint8_t *, int64_t,
                     const ByteSum *) noexcept nogil
         void (*look_up)(const uint8_t *, uint8_t *, int64_t, const uint8_t *) noexcept nogil
+        void (*quantise_wide)(const float *, int32_t *, int64_t, const float *, const int32_t *,
+                              int, float, float) noexcept nogil
+        void (*dequantise_wide)(const int32_t *, float *, int64_t, const float *, const int32_t *,
+                                int) noexcept nogil
     const QuantiseOps *quantise_for(Isa isa)
 
 
@@ -32,6 +41,8 @@ cdef const QuantiseOps *ops = quantise_for(active_isa())
 cdef double ELEMENT_COST = 0.2
 cdef enum:
     RANGE_SPACING = 16  # floats from one worker's range to the next: a cache line
+    BLOCK = 1024  # values
+    SHORT_RUN = 96  # of values that one call would convert
 
 
 cdef int flip_of(int dtype, const char *role) except -1 nogil:
@@ -83,20 +94,22 @@ cdef ByteSum byte_sum(object first, object second, object result, bint centred) 
 # [outer, ceil(length / block), inner].
 cdef struct Conversion:
     bint quantises
-    int flip
+    int dtype  # of the quantised tensor
     float *floats
-    uint8_t *quantised
+    char *quantised
     const float *scales
-    const uint8_t *zeros
-    int64_t length, inner, block
+    const char *zeros
+    int64_t size, length, inner, block
+
+
+cdef inline bint varies(const Conversion *c) noexcept nogil:
+    """Whether the scale changes from one element to the next."""
+    return (c.inner > 1) == (c.block > 0)
 
 
 cdef void convert(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
     cdef Conversion *c = <Conversion *>context
-    cdef bint varies = (c.inner > 1) == (c.block > 0)  # from one element to the next
     cdef int64_t line, position, index, n
-    cdef const uint8_t *zeros
-    cdef int zero
     while begin < end:
         line = begin // c.inner
         position = index = line % c.length
@@ -107,23 +120,88 @@ cdef void convert(void *context, int64_t begin, int64_t end, int worker) noexcep
             if c.inner == 1:
                 n = min(n, c.block - position % c.block)
         n = min(n, end - begin)
-        zeros = c.zeros + index if c.zeros else NULL
-        zero = (zeros[0] if zeros else 0) ^ c.flip
-        if varies and c.quantises:
-            ops.quantise_each(c.floats + begin, c.quantised + begin, n, c.scales + index, zeros,
-                              c.flip)
-        elif varies:
-            ops.dequantise_each(c.quantised + begin, c.floats + begin, n, c.scales + index, zeros,
-                                c.flip)
-        elif c.quantises:
-            ops.quantise(c.floats + begin, c.quantised + begin, n, c.scales[index], zero, c.flip)
-        else:
-            ops.dequantise(c.quantised + begin, c.floats + begin, n, c.scales[index], zero, c.flip)
+        convert_run(c, begin, n, c.scales + index,
+                    c.zeros + index * item_size(c.dtype) if c.zeros else NULL, varies(c))
         begin += n
 
 
+cdef inline bint has_short_runs(const Conversion *c) noexcept nogil:
+    cdef int64_t run = c.inner if c.inner > 1 else c.block or c.length
+    return run < min(c.size // 16, <int64_t>SHORT_RUN) and c.length % (c.block or 1) == 0
+
+
+cdef void convert_short_runs(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
+    """Broadcasts the scales and zero points, so that one call converts many runs."""
+    cdef char memory[2 * READER_BYTES + 64]
+    cdef Reader readers[2]
+    cdef const Conversion *c = <Conversion *>context
+    cdef int64_t middle = c.block or c.length, outer = c.size // middle // c.inner, n
+    cdef int count = 2 if c.zeros else 1
+    cdef Tensor whole, factors
+    whole.rank, whole.size = 3, c.size
+    whole.shape[0], whole.shape[1], whole.shape[2] = outer, middle, c.inner
+    factors = whole
+    if c.block:
+        factors.shape[1], factors.size = 1, outer * c.inner
+    else:
+        factors.shape[0], factors.shape[2], factors.size = 1, 1, middle
+    factors.dtype, factors.data = FLOAT32, <void *>c.scales
+    open_reader(&readers[0], &factors, &whole, aligned(memory), BLOCK, BLOCK)
+    factors.dtype, factors.data = c.dtype, <void *>c.zeros
+    open_reader(&readers[1], &factors, &whole, aligned(memory) + READER_BYTES, BLOCK, BLOCK)
+    while begin < end:
+        n = block_end(readers, count, begin, min(begin + BLOCK, end)) - begin
+        convert_run(c, begin, n, <const float *>read_block(&readers[0], begin, n),
+                    read_block(&readers[1], begin, n) if c.zeros else NULL, True)
+        begin += n
+
+
+cdef void convert_run(const Conversion *c, int64_t first, int64_t n, const float *scales,
+                      const char *zeros, bint each) noexcept nogil:
+    """With `each`, every value has a scale and a zero point of its own."""
+    if c.dtype != UINT8 and c.dtype != INT8:
+        convert_wide_run(c, first, n, scales, zeros, each)
+        return
+    cdef int flip = 0x80 if c.dtype == INT8 else 0
+    cdef int zero = (<uint8_t>zeros[0] if zeros else 0) ^ flip
+    cdef uint8_t *quantised = <uint8_t *>c.quantised + first
+    if each and c.quantises:
+        ops.quantise_each(c.floats + first, quantised, n, scales, <const uint8_t *>zeros, flip)
+    elif each:
+        ops.dequantise_each(quantised, c.floats + first, n, scales, <const uint8_t *>zeros, flip)
+    elif c.quantises:
+        ops.quantise(c.floats + first, quantised, n, scales[0], zero, flip)
+    else:
+        ops.dequantise(quantised, c.floats + first, n, scales[0], zero, flip)
+
+
+cdef void convert_wide_run(const Conversion *c, int64_t first, int64_t n, const float *scales,
+                           const char *zeros, bint each) noexcept nogil:
+    cdef int32_t[BLOCK] values, wide_zeros
+    cdef int64_t item = item_size(c.dtype), done = 0, count
+    cdef float low = -32768 if c.dtype == INT16 else 0
+    cdef char *quantised
+    while done < n:
+        count, quantised = min(n - done, <int64_t>BLOCK), c.quantised + (first + done) * item
+        if zeros:
+            cast(wide_zeros, INT32, zeros + each * done * item, c.dtype, count if each else 1)
+        else:
+            memset(wide_zeros, 0, 4 * count if each else 4)
+        if c.quantises:
+            ops.quantise_wide(c.floats + first + done, values, count, scales + each * done,
+                              wide_zeros, each, low, low + 65535)
+            cast(quantised, c.dtype, values, INT32, count)
+        else:
+            if c.dtype != INT32:
+                cast(values, INT32, quantised, c.dtype, count)
+                quantised = <char *>values
+            ops.dequantise_wide(<int32_t *>quantised, c.floats + first + done, count,
+                                scales + each * done, wide_zeros, each)
+        done += count
+
+
 cdef class Convert(Kernel):
-    """QuantizeLinear if `dtype`, the output's, has 8 bits; DequantizeLinear if it is float32."""
+    """QuantizeLinear if `dtype`, the output's, is an integer; DequantizeLinear if float32."""
     cdef int dtype
     cdef int64_t axis, block
 
@@ -139,7 +217,9 @@ cdef class Convert(Kernel):
         cdef Tensor *zero = optional_input(call, 2)
         c.quantises = self.dtype != FLOAT32
         cdef int narrow = self.dtype if c.quantises else x.dtype
-        c.flip = flip_of(narrow, "the quantised tensor")
+        c.dtype, c.size = narrow, x.size
+        if narrow not in (UINT16, INT16) and (narrow != INT32 or c.quantises):
+            flip_of(narrow, "the quantised tensor")
         expect_type(scale, FLOAT32, "the scale")
         if c.quantises:
             expect_type(x, FLOAT32, "x")
@@ -179,10 +259,11 @@ cdef class Convert(Kernel):
         cdef Tensor *y = call.outputs[0]
         cdef Tensor *zero = optional_input(call, 2)
         c.floats = <float *>(x.data if c.quantises else y.data)
-        c.quantised = <uint8_t *>(y.data if c.quantises else x.data)
+        c.quantised = <char *>(y.data if c.quantises else x.data)
         c.scales = <float *>call.inputs[1].data
-        c.zeros = <uint8_t *>zero.data if zero else NULL
-        parallel_ranges(call, x.size, ELEMENT_COST, convert, c)
+        c.zeros = <char *>zero.data if zero else NULL
+        parallel_ranges(call, x.size, ELEMENT_COST,
+                        convert_short_runs if has_short_runs(c) else convert, c)
         return 0
 
 
@@ -218,7 +299,8 @@ cdef class DynamicQuantize(Kernel):
         cdef float quant = rintf(-low / scale)
         cdef uint8_t zero = <uint8_t>min(quant, 255) if quant > 0 else 0
         cdef Conversion c = Conversion(
-            True, 0, <float *>x.data, <uint8_t *>call.outputs[0].data, &scale, &zero, 1, x.size, 0
+            True, UINT8, <float *>x.data, <char *>call.outputs[0].data, &scale, <char *>&zero,
+            x.size, 1, x.size, 0,
         )
         parallel_ranges(call, x.size, ELEMENT_COST, convert, &c)
         if optional_output(call, 1):

@@ -37,7 +37,9 @@ cdef inline double load_real(const void *data, int dtype, int64_t at) noexcept n
 
 
 cdef inline double saturated(double value, double low, double high) noexcept nogil:
-    return rint(min(max(value, low), high)) if value == value else 0
+    value = min(max(value, low), high) if value == value else 0
+    # Adding so large a number rounds to a whole one, and costs far less than a call to rint.
+    return (value + 1.5 * 2.0**52) - 1.5 * 2.0**52 if high < 2.0**51 else rint(value)
 
 
 # Integers are rounded to the nearest that the type holds.

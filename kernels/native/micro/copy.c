@@ -22,10 +22,25 @@ INLINE void copy_sized(Plane p, int64_t bytes) {
     copy_rows(p, p.columns.target, p.columns.source, bytes);
 }
 
+// Each row is one run over and over, so what has been written can be copied at once.
+static void repeat_runs(Plane p) {
+    const int64_t total = p.columns.size * p.bytes;
+    for (int64_t r = 0; r < p.rows.size; r++) {
+        char *to = p.target + r * p.rows.target;
+        memcpy(to, p.source + r * p.rows.source, p.bytes);
+        for (int64_t done = p.bytes; done < total; done *= 2)
+            memcpy(to + done, to, done < total - done ? done : total - done);
+    }
+}
+
 static void copy(const Plane *plane) {
     Plane p = *plane;
+    const int is_odd_run = p.bytes < 64 && (p.bytes > 16 || p.bytes & (p.bytes - 1));
+    if (is_odd_run && p.columns.source == 0 && p.columns.target == p.bytes && p.columns.size >= 64)
+        return repeat_runs(p);
     if (p.columns.size < 8 && p.rows.size > p.columns.size)
         p.rows = plane->columns, p.columns = plane->rows;
+    if (p.bytes == 16) return copy_sized(p, 16);
     RETURN_BY_SIZE(p.bytes, copy_sized, p)
 }
 

@@ -1,5 +1,6 @@
 #include "pool.h"
 
+#include "vec/doubles.h"
 #include "vec/permute.h"
 
 typedef enum { LARGEST, MEAN, L1, L2 } Summary;
@@ -35,8 +36,8 @@ INLINE void summarise_into(vf *total, Summary summary, int vectors, const PoolRu
 
 INLINE void summarise_large(Summary summary, int vectors, const PoolRun *run, const float *x,
                             float *y, int64_t left) {
-    typedef double vd __attribute__((vector_size(LANES * sizeof(double))));
-    vd total[4] = {0};
+    typedef double Sums __attribute__((vector_size(LANES * sizeof(double))));
+    Sums total[4] = {0};
     for (int64_t row = 0; row < run->row_count; row++)
         for (int64_t k = 0; k < run->taps;) {
             const int64_t end = run->taps - k < MAX_SUMMED_TAPS ? run->taps : k + MAX_SUMMED_TAPS;
@@ -47,7 +48,7 @@ INLINE void summarise_large(Summary summary, int vectors, const PoolRun *run, co
                     part[v] = with_tap(summary, part[v], vf_load_upto(tap + v * LANES, left));
             }
             UNROLLED_FOR (int v = 0; v < vectors; v++)
-                total[v] += __builtin_convertvector(part[v], vd);
+                total[v] += __builtin_convertvector(part[v], Sums);
         }
     UNROLLED_FOR (int v = 0; v < vectors; v++) {
         const vf sum = __builtin_convertvector(total[v], vf);
@@ -124,6 +125,21 @@ static void locate_max(const PoolRun *shared, int64_t *indices, int64_t first_pi
         }
 }
 
+static void max_double(const PoolRun *shared) {
+    const PoolRun run = *shared;
+    const double *x = run.x;
+    double *y = run.y;
+    for (int64_t pixel = 0; pixel < run.pixels; pixel++, x += run.pixel_step, y += run.channels)
+        for (int64_t c = 0; c < run.channels; c += DOUBLE_LANES) {
+            vd best = vd_set(-INFINITY);
+            for (int64_t row = 0; row < run.row_count; row++)
+                for (int64_t k = 0; k < run.taps; k++)
+                    best = vd_max(best, vd_load_upto(x + run.rows[row] + k * run.tap_step + c,
+                                                     run.channels - c));
+            vd_store_upto(y + c, best, run.channels - c);
+        }
+}
+
 static void max_float(const PoolRun *run) { pool_floats(LARGEST, run); }
 static void average(const PoolRun *run) { pool_floats(MEAN, run); }
 static void l1_norm(const PoolRun *run) { pool_floats(L1, run); }
@@ -191,5 +207,5 @@ static void lrn(const LrnForm *shared, const float *x, float *y, int64_t pixels,
         }
 }
 
-const PoolOps TARGETED(pool) = {max_float, max_uint8, max_int8,   average,
-                                l1_norm,   l2_norm,   locate_max, lrn};
+const PoolOps TARGETED(pool) = {max_float, max_double, max_uint8,  max_int8, average,
+                                l1_norm,   l2_norm,    locate_max, lrn};

@@ -24,7 +24,7 @@ typedef void (*PoolFunction)(const PoolRun *run);
 enum { MAX_LOCATED_TAPS = 256 };
 
 typedef struct {
-    PoolFunction max_float, max_uint8, max_int8, average, l1_norm, l2_norm;
+    PoolFunction max_float, max_double, max_uint8, max_int8, average, l1_norm, l2_norm;
     // max_float for windows that are not empty, with each maximum's index among channels of `plane`
     // pixels. The first tap has index `first_pixel`.
     void (*locate_max)(const PoolRun *run, int64_t *indices, int64_t first_pixel, int64_t plane);

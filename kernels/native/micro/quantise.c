@@ -95,6 +95,33 @@ static void dequantise_each(const uint8_t *x, float *y, int64_t n, const float *
                store_strip(y + i, strip, left));
 }
 
+INLINE vf load_factors(const void *factors, int64_t i, int step, int64_t left) {
+    return step ? vf_load_upto((const float *)factors + i, left) : (vf)vi_spread(factors);
+}
+
+// NaN gives the lowest value, as it does for bytes.
+static void quantise_wide(const float *x, int32_t *y, int64_t n, const float *scales,
+                          const int32_t *zeros, int step, float low, float high) {
+    for (int64_t i = 0; i < n; i += LANES) {
+        vf q = vf_round(vf_load_upto(x + i, n - i) / load_factors(scales, i, step, n - i)) +
+               vf_from_int((vi)load_factors(zeros, i, step, n - i));
+        q = vf_select(vf_less(vf_set(low), q), vf_at_most(q, vf_set(high)), vf_set(low));
+        vf_store_upto((float *)y + i, (vf)vf_truncate(q), n - i);
+    }
+}
+
+// The difference of two int32 may need 33 bits, so its size and its sign are taken apart.
+static void dequantise_wide(const int32_t *x, float *y, int64_t n, const float *scales,
+                            const int32_t *zeros, int step) {
+    for (int64_t i = 0; i < n; i += LANES) {
+        const vi q = (vi)vf_load_upto((const float *)x + i, n - i);
+        const vi zero = (vi)load_factors(zeros, i, step, n - i);
+        const vu is_below = (vu)(q < zero), size = (((vu)q - (vu)zero) ^ is_below) - is_below;
+        const vf centred = (vf)((vu) __builtin_convertvector(size, vf) | is_below << 31);
+        vf_store_upto(y + i, centred * load_factors(scales, i, step, n - i), n - i);
+    }
+}
+
 static void add(const uint8_t *first, int first_flip, const uint8_t *second, uint8_t *y, int64_t n,
                 const ByteSum *shared) {
     const ByteSum sum = *shared;
@@ -131,5 +158,6 @@ static void look_up(const uint8_t *x, uint8_t *y, int64_t n, const uint8_t table
 }
 
 const QuantiseOps TARGETED(quantise) = {
-    widen_range, quantise, dequantise, quantise_each, dequantise_each, add, look_up,
+    widen_range, quantise, dequantise,    quantise_each,   dequantise_each,
+    add,         look_up,  quantise_wide, dequantise_wide,
 };

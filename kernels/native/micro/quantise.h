@@ -1,4 +1,4 @@
-// Elementwise work on 8-bit tensors. `flip` is 0x80 for int8 and 0 for uint8.
+// Elementwise work on quantised tensors. `flip` is 0x80 for int8 and 0 for uint8.
 #pragma once
 #include "../quant_range.h"
 #include "../targets.h"
@@ -16,6 +16,11 @@ typedef struct {
     void (*add)(const uint8_t *first, int first_flip, const uint8_t *second, uint8_t *y, int64_t n,
                 const ByteSum *sum);
     void (*look_up)(const uint8_t *x, uint8_t *y, int64_t n, const uint8_t table[256]);
+    // For wider types, held as int32. With `step` 0, one scale and zero point serve all values.
+    void (*quantise_wide)(const float *x, int32_t *y, int64_t n, const float *scales,
+                          const int32_t *zeros, int step, float low, float high);
+    void (*dequantise_wide)(const int32_t *x, float *y, int64_t n, const float *scales,
+                            const int32_t *zeros, int step);
 } QuantiseOps;
 
 DECLARE_TARGETS(QuantiseOps, quantise)

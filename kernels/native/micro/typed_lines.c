@@ -66,8 +66,8 @@ INLINE vd term(Fold fold, vd x, vd shift) {
 }
 
 INLINE vd combine(Fold fold, vd a, vd b) {
-    if (fold == MAXIMUM) return vd_select(b == b, vd_at_least(a, b), b);
-    if (fold == MINIMUM) return vd_select(b == b, vd_at_most(a, b), b);
+    if (fold == MAXIMUM) return vd_max(a, b);
+    if (fold == MINIMUM) return vd_min(a, b);
     return fold == PRODUCT ? a * b : a + b;
 }
 

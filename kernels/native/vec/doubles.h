@@ -36,6 +36,10 @@ INLINE vd vd_at_most(vd x, vd high) { return vd_select(x > high, high, x); }
 #define EVERY_OTHER(first) first, 2 + first
 #endif
 
+// As numpy's maximum and minimum: NaN if either is.
+INLINE vd vd_max(vd a, vd b) { return vd_select(b == b, vd_at_least(a, b), b); }
+INLINE vd vd_min(vd a, vd b) { return vd_select(b == b, vd_at_most(a, b), b); }
+
 // Of a and then b.
 #ifdef __clang__
 INLINE vd vd_even_lanes(vd a, vd b) { return __builtin_shufflevector(a, b, EVERY_OTHER(0)); }

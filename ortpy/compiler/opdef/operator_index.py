@@ -349,6 +349,7 @@ FAMILIES = {
     "ortpy.NBitsProduct": "quantised.n_bits",
     "ortpy.OneHot": "tensor.generators",
     "ortpy.PackRows": "attention.packing",
+    "ortpy.PlanarConv": "nn.planar_conv",
     "ortpy.QuantiseForNBits": "quantised.n_bits",
     "ortpy.QuantisedAdd": "quantised.quantise",
     "ortpy.RMSNorm": "nn.norm",

@@ -104,6 +104,8 @@ def _weighs_something(node: Node) -> bool:
 
 def _specialise(graph: Graph, tuning: Tuning) -> None:
     """Chooses among this CPU's kernels, and then fuses elementwise steps into them."""
+    if _has(graph, "ortpy.Conv ortpy.ConvTranspose ortpy.MaxPool"):
+        rewrite(graph, imported("cpu.windows.rules"))
     if tuning.precision != "float32":
         imported("cpu.precision.lower_precision")(graph, tuning)
     if _has(graph, "Concat") and _has(graph, "ortpy.Conv ortpy.MaxPool"):

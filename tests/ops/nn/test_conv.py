@@ -273,3 +273,31 @@ def test_conv_transpose_crops_the_side_the_spec_names(attribute, kept):
     x, w = rand(1, 2, 4, 4), rand(2, 3, 3, 3)
     want = conv_transpose(x, w, 2)[:, :, kept, kept]
     check(f"y = ConvTranspose<strides=[2,2], {attribute}>(x, w)", {"x": x}, want, {"w": w})
+
+
+@pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
+@pytest.mark.parametrize("seed", range(16))
+def test_few_output_channels_take_the_planar_kernel(op, seed):
+    random = np.random.default_rng(seed)
+    sizes = [(3000,), (70, 90), (9, 9), (9, 12, 14)][seed % 4]
+    x, outputs = rand(40 if sizes == (9, 9) else 2, random.choice([1, 3, 9]), *sizes), seed % 7 + 1
+    taps, strides, dilations = random.integers(1, [[4], [3], [3]], (3, len(sizes)))
+    attrs = {"strides": strides, "dilations": dilations, "pads": np.tile(taps // 2, 2)}
+    if seed >= 12:  # nothing to pad or to split, so that tensors are used in place
+        attrs, taps = {"strides": [1] * len(sizes)}, [taps[0], *[1] * (len(sizes) - 1)]
+    w = rand(outputs, x.shape[1], *taps) if op == "Conv" else rand(x.shape[1], outputs, *taps)
+    _, layer, consts = check_layer(op, x, w, outputs, **attrs)
+    assert "ortpy.PlanarConv" in steps(load(build(f"y {layer}", {"x": x}, consts=consts)))
+
+
+def test_planar_kernel_between_channels_last_layers():
+    consts = {"a": rand(24, 16, 1, 1), "b": rand(2, 24, 3, 3) / 9, "c": rand(20, 2, 1, 1)}
+    body = "p = Conv(x, a)  q = LeakyRelu(p)  r = Conv<pads=[1,1,1,1]>(q, b)  y = Conv(r, c)"
+    assert "ortpy.PlanarConv" in steps(check(body, {"x": rand(2, 16, 20, 30)}, consts=consts))
+
+
+@pytest.mark.parametrize("pads", [[4, 4, 4, 4], [8, 1, 0, 7], [5, 9, 9, 3]])
+@pytest.mark.parametrize("stride", [1, 3])
+def test_taps_that_only_meet_padding(pads, stride):
+    attrs = {"pads": pads, "dilations": [4, 4], "strides": [stride] * 2}
+    check_layer("Conv", rand(2, 16, 4, 3), rand(16, 16, 3, 3), 16, epilogue=False, **attrs)

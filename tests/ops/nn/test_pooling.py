@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 from onnx import helper
-from support import build, check, f32, i64, load, oracles, rand, reference_answer
+from support import build, check, f32, i64, load, oracles, rand, reference_answer, steps
 
 import ortpy
 
@@ -141,3 +141,14 @@ def test_average_pool_does_not_count_cells_beyond_the_padding(opset):
         oracles.pool(x, np.mean, 3, 2, (1, 1), ceil=True, count_pad=True),
         opset=opset,
     )
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "u1"])
+@pytest.mark.parametrize(
+    "settings",
+    ["pads=[4,3,2,3]", 'auto_pad="SAME_LOWER"', "strides=[1,2], dilations=[2,1], ceil_mode=1"],
+)
+def test_large_maxima_are_taken_axis_by_axis(settings, dtype):
+    x = abs(rand(2, 3, 25, 30) * 50).astype(dtype)
+    session = check(f"y = MaxPool<kernel_shape=[9,7], {settings}>(x)", {"x": x})
+    assert steps(session).count("ortpy.MaxPool") == 2

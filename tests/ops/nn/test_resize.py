@@ -143,3 +143,15 @@ def test_resize_of_opset_10_is_asymmetric():
     want = interpolate(interpolate(x, 2, np.arange(6) / 2), 3, np.arange(8) / 2)
     consts = {"scales": f32([1, 1, 2, 2])}
     check('y = Resize<mode="linear">(x, scales)', {"x": x}, want, consts, opset=10)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "u1", "i4"])
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+def test_many_tiny_planes_get_what_each_would_alone(mode, dtype):
+    x = abs(rand(3, 43, 4, 5) * 50).astype(dtype)
+    model = build(
+        resize("", "s", mode=mode), {"x": x}, consts={"s": f32([1, 1, 2, 1.5])}, dynamic=True
+    )
+    session = load(model)
+    alone = [session.run(None, {"x": plane[None, None]})[0] for plane in x.reshape(-1, 4, 5)]
+    np.testing.assert_array_equal(session.run(None, {"x": x})[0], np.reshape(alone, (3, 43, 8, 7)))

@@ -95,6 +95,8 @@ def test_deform_conv(group, offset_group):
 def test_col2im():
     body = node("Col2Im", "xib", strides=[2, 1], dilations=[1, 2], pads=[3, 1, 0, 2])
     check(body, {"x": rand(2, 12, 24)}, consts={"i": i64([6, 7]), "b": i64([2, 3])})
+    consts = {"i": i64([20, 32]), "b": i64([3, 3])}
+    check(node("Col2Im", "xib"), {"x": rand(2, 27, 18 * 30)}, consts=consts)
 
 
 @pytest.mark.parametrize("seed", range(8))

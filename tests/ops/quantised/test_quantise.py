@@ -41,6 +41,31 @@ def test_other_widths(seed, dtype):
     check_conversions(seed, lambda rng, shape: np.asarray(rng.integers(0, 4, shape)).astype(dtype))
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.int16, np.uint16])
+@pytest.mark.parametrize(
+    ("shape", "factors", "settings"),
+    [
+        ((2, 3000), (), ""),
+        ((2, 3000), (3000,), ""),
+        ((2000, 3), (3,), ""),
+        ((2000, 3), (2000,), "<axis=0>"),
+        ((300, 8, 2), (8,), ""),
+        ((50, 64), (50, 4), "<block_size=16>"),
+        ((50, 8, 3), (50, 2, 3), "<block_size=4>"),
+    ],
+)
+def test_whole_range_in_long_and_short_runs(shape, factors, settings, dtype):
+    rng, limits = np.random.default_rng(0), np.iinfo(dtype)
+    zeros, q = (
+        np.asarray(rng.integers(limits.min, limits.max, s), dtype) for s in (factors, shape)
+    )
+    consts = {"s": f32(rng.uniform(0.5, 2, factors) / limits.max), "z": zeros}
+    check(f"y = QuantizeLinear {settings} (x, s, z)", {"x": rand(*shape)}, reference_answer, consts)
+    check(
+        f"y = DequantizeLinear {settings} (x, s, z)", {"x": q}, reference_answer, consts, tol=1e-7
+    )
+
+
 @pytest.mark.parametrize("scale", [0.1, 0.0371, 3, 1e-39])
 @pytest.mark.parametrize("zero", [np.uint8(101), np.int8(-3)])
 def test_native_rounding_is_that_of_division(scale, zero):

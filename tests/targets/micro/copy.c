@@ -36,5 +36,6 @@ void test_target(Isa isa) {
                 test_plane(ops->copy, pick(1, 9), columns, bytes, pick(0, 40), step);
         }
     EACH (i, 200) test_plane(ops->copy, pick(1, 3), pick(1, 3), i + 1, 7, 2);
+    EACH (i, 40) test_plane(ops->copy, pick(1, 3), pick(60, 99), i + 1, 1, 0);
     test_plane(ops->copy, 2, 2, 3001, 5, 2);
 }

@@ -43,6 +43,19 @@ static void test_pool(const PoolOps *ops, int kind, int channels) {
         }
 }
 
+static void test_doubles(const PoolOps *ops, int channels) {
+    start_case("maxima of %d channels of doubles", channels);
+    const double *x = as_doubles(random_floats(8 * channels), 8 * channels);
+    double *y = random_bytes(16 * channels);
+    const int64_t rows[] = {0, 4 * channels};
+    ops->max_double(&(PoolRun){x, y, rows, 2, 2, channels, 2, 2 * channels, channels});
+    EACH (i, 2 * channels) {
+        const double *first = x + i / channels * channels + i;
+        EXPECT(y[i] == fmax(fmax(first[0], first[channels]),
+                            fmax(first[4 * channels], first[5 * channels])));
+    }
+}
+
 static void test_lrn(const PoolOps *ops, int channels, float beta) {
     start_case("LRN of %d channels, beta %g", channels, beta);
     const int pixels = pick(1, 3), before = pick(0, 2), after = before + pick(0, 1);
@@ -62,6 +75,7 @@ static void test_lrn(const PoolOps *ops, int channels, float beta) {
 void test_target(Isa isa) {
     EACH (c, LONGEST) {
         EACH (kind, KINDS) test_pool(pool_for(isa), kind, c + 1);
+        test_doubles(pool_for(isa), c + 1);
         EACH (quarters, 4) test_lrn(pool_for(isa), c + 1, (quarters + 1) / 4.0f);
     }
 }

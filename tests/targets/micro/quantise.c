@@ -37,6 +37,20 @@ static void test_conversions(const QuantiseOps *ops, int n, int flip) {
     }
 }
 
+static void test_wide(const QuantiseOps *ops, int n, int step) {
+    start_case("%d wide values, step %d", n, step);
+    const int factors = step ? n : 1;
+    float *x = random_floats(n), *scales = random_floats(factors);
+    int32_t *y = random_bytes(4 * n), *zeros = random_bytes(4 * factors);
+    ops->dequantise_wide(y, x, n, scales, zeros, step);
+    EACH (i, n) EXPECT(x[i] == (float)((int64_t)y[i] - zeros[i * step]) * scales[i * step]);
+    EACH (i, factors) zeros[i] %= 32768;
+    EACH (i, n) x[i] = pick(0, 9) ? scales[i * step] * pick(-300000, 300000) / 4 : NAN;
+    ops->quantise_wide(x, y, n, scales, zeros, step, -32768, 32767);
+    EACH (i, n)
+        EXPECT(y[i] == fmin(fmax(rint(x[i] / scales[i * step]) + zeros[i * step], -32768), 32767));
+}
+
 static void test_bytes(const QuantiseOps *ops, int n, int flip) {
     start_case("%d bytes, flip %d", n, flip);
     uint8_t *a = random_bytes(n), *b = random_bytes(n), *y = random_bytes(n),
@@ -62,6 +76,7 @@ void test_target(Isa isa) {
     EACH (n, 2 * LONGEST)
         EACH (is_signed, 2) {
             test_conversions(quantise_for(isa), n + 1, is_signed * 0x80);
+            test_wide(quantise_for(isa), n + 1, is_signed);
             test_bytes(quantise_for(isa), n + 1, is_signed * 0x80);
         }
 }

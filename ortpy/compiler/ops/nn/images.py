@@ -1,4 +1,4 @@
-"""Image operators that few models use, in numpy."""
+"""Image operators that few models use, mostly in numpy."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from ortpy import errors
 from ortpy._kernels.conv.window import Window
-from ortpy._kernels.dtypes import UINT8
+from ortpy._kernels.dtypes import FLOAT32, UINT8
 from ortpy.compiler.graph.ir import Fact, Node, Value
 from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.facts import same_rank
@@ -112,6 +112,10 @@ def col2im(
     dilations: Ints = (),
     pads: Ints = (),
 ) -> Recipe:
+    lengths = image_shape.shape or block_shape.shape or (None,)
+    if input.dtype == FLOAT32 and len(lengths) == 1 and isinstance(lengths[0], int):
+        return kernels.Col2Im(kernels.Window(lengths[0], (), strides, dilations, pads))
+
     def fold(x: Array, image_shape: Array, block_shape: Array) -> Array:
         image, block = image_shape.ravel().tolist(), block_shape.ravel().tolist()
         rank, taps = len(image), math.prod(block)

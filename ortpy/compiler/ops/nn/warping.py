@@ -68,7 +68,9 @@ def grid_sample_channels_last(
 @composite()
 def affine_grid(g: Builder, theta: Value, size: Value, *, align_corners: int = 0) -> Value:
     points = g.CastLike(g.op("ortpy.GridPoints", size, aligned=align_corners), theta)
-    moved = g.MatMul(g.Flatten(points, axis=-1), g.Transpose(theta, perm=(0, 2, 1)))
+    # The points are the columns of the product, because its vectors run along those.
+    columns = g.MatMul(theta, g.Transpose(g.Flatten(points, axis=-1), perm=(1, 0)))
+    moved = g.Transpose(columns, perm=(0, 2, 1))
     shape = g.Concat(
         g.Shape(theta, end=1), g.Shape(points, end=-1), g.Shape(moved, start=2), axis=0
     )

@@ -1,4 +1,4 @@
-"""Conversions to and from quantised tensors. Those between float32 and 8 bits are native."""
+"""Conversions to and from quantised tensors. Those of float32 and whole bytes are native."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ortpy._kernels.dtypes import FLOAT32, INT8, UINT8, name_of, numpy_type
+from ortpy._kernels.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, UINT16, name_of, numpy_type
 from ortpy.compiler.graph.ir import Fact, Node, Value
 from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder
@@ -19,6 +19,7 @@ from ortpy.runtime.constant import Array
 from ortpy.runtime.plan import Recipe
 
 BYTES = frozenset({UINT8, INT8})
+NATIVE = BYTES | {UINT16, INT16}
 
 
 class QuantParams(NamedTuple):
@@ -58,7 +59,7 @@ def quantize_linear(
         raise InvalidGraph(
             f"output_dtype is {name_of(output_dtype)}, but the zero point is {name_of(dtype)}"
         )
-    if dtype in BYTES and x.dtype == y_scale.dtype == (precision or FLOAT32) == FLOAT32:
+    if dtype in NATIVE and x.dtype == y_scale.dtype == (precision or FLOAT32) == FLOAT32:
         return kernels.Convert(dtype, axis, block_size)
     return kernels.NumpyKernel(
         partial(_quantise, dtype, precision, bool(saturate), axis, block_size)
@@ -79,7 +80,7 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Recipe:
-    if x.dtype in BYTES and x_scale.dtype == (output_dtype or FLOAT32) == FLOAT32:
+    if x.dtype in (*NATIVE, INT32) and x_scale.dtype == (output_dtype or FLOAT32) == FLOAT32:
         return kernels.Convert(FLOAT32, axis, block_size)
     return kernels.NumpyKernel(
         partial(_dequantise, output_dtype or x_scale.dtype, axis, block_size)
