@@ -8,8 +8,7 @@ from ortpy._kernels.runtime.core import Kernel
 
 INPUT_TYPE: int
 
-class IntegerFormat(Format):
-    def __init__(self) -> None: ...
+class IntegerFormat(Format): ...
 
 class IntegerGemm(Kernel):
     def __init__(

@@ -560,9 +560,15 @@ cdef int from_python(Frame *frame, object value, Tensor *tensor) except -1:
 
 cdef object strings_of(const Tensor *tensor):
     cdef PyObject **items = <PyObject **>tensor.data
-    array = np.empty(tensor.size, object)
-    array[:] = [<object>items[i] if items[i] != NULL else "" for i in range(tensor.size)]
-    return array.reshape(shape_of(tensor))
+    cdef cnp.ndarray array = np.empty(shape_of(tensor), object)
+    cdef PyObject **copies = <PyObject **>array.data
+    cdef int64_t i
+    for i in range(tensor.size):
+        text = <object>items[i] if items[i] != NULL else ""
+        Py_INCREF(text)
+        Py_XDECREF(copies[i])
+        copies[i] = <PyObject *>text
+    return array
 
 
 cdef extern from "numpy/arrayobject.h":

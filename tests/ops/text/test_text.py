@@ -50,6 +50,7 @@ def test_unusable_expressions_are_refused_at_load(pattern, engine):
     [
         {"tokenexp": "[a-zA-Z0-9_]+", "mincharnum": 1},
         {"tokenexp": r"\b(\w)\w*", "mincharnum": 2},
+        {"tokenexp": r"\w+", "mincharnum": 3},
         {"tokenexp": "a|ab|abc", "mincharnum": 1},
         {"tokenexp": ".", "mincharnum": 1},
         {"tokenexp": "absent", "mincharnum": 1},
@@ -75,6 +76,11 @@ def test_normalizer_needs_no_locale():
     check(body, {"x": strings([["é", "straße", "", "naïve"]])}, strings([["STRAßE", "", "NAÏVE"]]))
     check(body, {"x": strings(["é"])}, strings([""]))
     check(body, {"x": strings([])}, strings([]))
+
+
+def test_integers_as_strings():
+    x = np.array([[0, -1, 907], [-(2**63), 2**63 - 1, 10]])
+    check("y = Cast<to = 8>(x)", {"x": x}, x.astype(str).astype(object))
 
 
 def test_split_and_concat():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from ortpy._kernels.dtypes import STRING, UNKNOWN, name_of, numpy_type
+from ortpy._kernels.dtypes import INT64, STRING, UNKNOWN, name_of, numpy_type
 from ortpy._kernels.tensor.elementwise import casts_natively
 from ortpy.compiler.graph.ir import Fact, Node, Value
 from ortpy.compiler.opdef import kernels
@@ -32,6 +32,8 @@ def cast(input: Value, *, to: int, saturate: int = 1, round_mode: str = "up") ->
         raise InvalidGraph(f"round_mode is {round_mode!r}, not one of {', '.join(ROUND_MODES)}")
     if input.dtype == to or casts_natively(input.dtype or to, to):
         return kernels.Cast(to)
+    if (input.dtype, to) == (INT64, STRING):
+        return kernels.SpellIntegers()
     from ortpy.compiler.ops.tensor.narrow_casts import convert
 
     return kernels.NumpyKernel(

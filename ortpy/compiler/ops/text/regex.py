@@ -224,6 +224,13 @@ def _cannot_backtrack(pattern: str) -> bool:
     return not any(piece[0] in "(|*+?{" or r"\p" in piece.lower() for piece in pieces)
 
 
+def letters_of_words(pattern: str) -> str | None:
+    """If the pattern is a run of one class of ASCII characters, those characters."""
+    if not re.fullmatch(r"(\\[wd]|\[(\\[wd]|[\w' -])+\])\+", pattern, re.ASCII):
+        return None
+    return "".join(filter(compile_regex(pattern).matches, map(chr, range(128))))
+
+
 def compile_regex(pattern: str) -> Regex:
     """`re` can take exponential time, but on the simplest patterns it is many times quicker."""
     is_linear = not _cannot_backtrack(pattern) and find_spec("re2") is not None

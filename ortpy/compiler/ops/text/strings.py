@@ -14,7 +14,7 @@ from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.facts import broadcast, same_rank
 from ortpy.compiler.opdef.registry import INTERNAL, MICROSOFT, composite, operator
 from ortpy.compiler.opdef.signature import Floats, Ints, Strings
-from ortpy.compiler.ops.text.regex import compile_regex
+from ortpy.compiler.ops.text.regex import compile_regex, letters_of_words
 from ortpy.errors import InvalidArgument, InvalidGraph
 from ortpy.runtime.constant import Array
 from ortpy.runtime.plan import Recipe
@@ -119,6 +119,8 @@ def tokenizer(
 ) -> Recipe:
     if mincharnum < 1 or not (separators or tokenexp):
         raise InvalidGraph("a Tokenizer needs a positive mincharnum, and separators or tokenexp")
+    if not (mark or separators) and (letters := letters_of_words(tokenexp)):
+        return kernels.SplitIntoWords(letters, mincharnum, pad_value)
     by_character = separators == ("",) if separators else tokenexp == "."
     expressions = [compile_regex(pattern) for pattern in separators or (tokenexp,)]
 
