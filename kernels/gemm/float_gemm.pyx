@@ -12,7 +12,7 @@ from ortpy._kernels.runtime.core cimport (
     parallel_for, round_up,
 )
 from ortpy._kernels.gemm.tiling cimport (
-    Piece, Tiling, next_piece, share_pieces, start_task, task_count,
+    Piece, Tiling, has_too_few_rows, next_piece, share_items, share_pieces, start_task, task_count,
 )
 
 import numpy as np
@@ -293,7 +293,8 @@ cdef Schedule schedule(const Product *p, int threads) noexcept nogil:
     t.tiling = Tiling(p.rows, ops.tile_rows, ceil_div(p.rows, rows), p.groups, panels, 1)
     if threads > 1:
         share_work(&t, threads)
-    if t.resident or p.rows >= 4 * ROW_STEP * t.tiling.row_blocks:
+    cdef bint small_blocks = t.resident and (threads <= 2 or p.rows >= 8 * ROW_STEP * threads)
+    if small_blocks or p.rows >= 4 * ROW_STEP * t.tiling.row_blocks:
         t.tiling.row_step = ROW_STEP
     return t
 
@@ -305,6 +306,10 @@ cdef void share_work(Schedule *t, int threads) noexcept nogil:
     cdef double work = <double>max(p.rows, 8) * p.b.depth * max(p.b.columns, 8) * p.groups
     cdef int64_t tasks = task_count(work, threads, MIN_TASK_MULTIPLY_ADDS, MIN_TASK_MULTIPLY_ADDS)
     if tasks < 2:
+        return
+    if has_too_few_rows(cut, ops.tile_rows, threads) and tasks >= threads:
+        share_items(cut, threads, 8)
+        share_pieces(cut, cut.panels)
         return
     tasks = ceil_div(round_up(tasks, threads), p.groups)
     # Threads that share out rows each read all the weights, and the other way round.

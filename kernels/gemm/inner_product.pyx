@@ -22,7 +22,8 @@ from ortpy._kernels.gemm.float_gemm cimport (
     stored_width, vector_lanes, weights_at,
 )
 from ortpy._kernels.gemm.tiling cimport (
-    Piece, Tiling, item_count, next_piece, share_items, start_task, task_count, tiling,
+    Piece, Tiling, has_too_few_rows, item_count, next_piece, share_items, start_task, task_count,
+    tiling,
 )
 
 
@@ -204,8 +205,12 @@ cdef void divide_work(Job *job, int threads) noexcept nogil:
     cdef double work = <double>p.rows * slab * p.b.columns
     if task_count(work, threads, TASK_MULTIPLY_ADDS, work) == 1:
         return
+    if threads > 2 and p.rows < 8 * ROW_STEP * threads:
+        cut.row_step = step = ops.tile_rows
     # Threads that share a block each stage it, and those that do not each read all the weights.
-    if cut.row_blocks > 1 or 2 * p.rows >= p.b.columns or p.rows >= 3 * ROW_STEP * threads:
+    if has_too_few_rows(cut, step, threads):
+        share_items(cut, threads, 8)
+    elif cut.row_blocks > 1 or 2 * p.rows >= p.b.columns or p.rows >= 3 * ROW_STEP * threads:
         cut.row_blocks = min(round_up(cut.row_blocks, threads), ceil_div(p.rows, step))
     share_items(cut, threads, 4)
     cut.tasks = min(item_count(cut), TASKS_A_THREAD * threads)

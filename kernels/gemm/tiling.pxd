@@ -63,6 +63,12 @@ cdef inline void share_items(Tiling *t, int64_t tasks, int64_t enough) noexcept 
     t.tasks = min(tasks, item_count(t))
 
 
+# Whether whole blocks of rows would leave some of many threads with much more than others. Sixteen
+# threads get 12 or 18 each of 197 rows, and so must share out the panels too.
+cdef inline bint has_too_few_rows(const Tiling *t, int64_t tile_rows, int threads) noexcept nogil:
+    return threads > 2 and t.groups * t.panels > 1 and t.rows < 8 * tile_rows * threads
+
+
 # Makes each task one piece, by cutting the panels of each block and group into `runs` runs.
 cdef inline void share_pieces(Tiling *t, int64_t runs) noexcept nogil:
     t.tasks = t.row_blocks * t.groups * min(runs, t.panels)

@@ -63,6 +63,7 @@ static _Thread_local struct Caller {
     int depth;  // of calls: a custom operator may run another session
     int claim;
     int is_in_task;
+    JobRunner runner;
     Team *team;  // from the call's first job on
 } this_thread;
 
@@ -249,6 +250,8 @@ static int within_limit(int threads) { return threads < MAX_THREADS ? threads : 
 
 void threads_set_cores(int cores) { atomic_store(&pool.cores, within_limit(cores)); }
 
+void threads_divert(JobRunner runner) { this_thread.runner = runner; }
+
 void threads_begin_call(int threads) {
     struct Caller *caller = &this_thread;
     if (caller->depth++ == 0) caller->claim = 0;
@@ -277,6 +280,10 @@ void threads_run(int threads, int64_t count, Task task, void *context) {
     if (threads <= 1 || count <= 1 || this_thread.is_in_task)
         return run_alone(count, task, context);
     struct Caller *caller = &this_thread;
+    if (caller->runner) {
+        caller->is_in_task = 1, caller->runner(count, task, context), caller->is_in_task = 0;
+        return;
+    }
     threads_begin_call(threads);  // for a job outside any call
     const int seats = gather_team(caller, threads < count ? threads : (int)count);
     caller->is_in_task = 1;

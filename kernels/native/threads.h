@@ -16,3 +16,7 @@ void threads_set_cores(int cores);
 // Runs tasks 0 to count - 1 on up to `threads` threads, the caller's among them. They may also run
 // one after another, so none may wait for a later one.
 void threads_run(int threads, int64_t count, Task task, void *context);
+
+// Hands the calling thread's jobs to `runner` in place of the workers, or to them again if NULL.
+typedef void (*JobRunner)(int64_t count, Task task, void *context);
+void threads_divert(JobRunner runner);

@@ -38,6 +38,7 @@ cdef extern from "threads.h" nogil:
     void threads_begin_call(int threads)
     void threads_end_call()
     void threads_set_cores(int cores)
+    void threads_divert(void (*runner)(int64_t, Task, void *) noexcept nogil)
     void threads_run(int threads, int64_t count, Task task, void *context)
 
 cdef extern from "arena.h" nogil:
@@ -182,6 +183,31 @@ cdef void parallel_ranges(const Call *call, int64_t count, double cost, RangeTas
     ranges.task, ranges.context, ranges.count = task, context, count
     ranges.length = ceil_div(count, parts)
     threads_run(call.threads, ceil_div(count, ranges.length), run_range, &ranges)
+
+
+cdef list timed_jobs
+
+
+cdef void run_timed(int64_t count, Task task, void *context) noexcept with gil:
+    cdef int64_t index, start, first = now()
+    durations = []
+    for index in range(count):
+        start = now()
+        task(context, index, 0)
+        durations.append(now() - start)
+    timed_jobs.append((durations, now() - first))
+
+
+def time_tasks(list jobs):
+    """Until it is called with None, this thread runs all its tasks itself. Each job is appended as
+    the nanoseconds of its tasks, and of the whole. benchmarks/scaling.py models many cores with it.
+    """
+    global timed_jobs
+    if jobs is None:
+        threads_divert(NULL)
+    else:
+        timed_jobs = jobs
+        threads_divert(run_timed)
 
 
 cdef int poll(Frame *frame) except -1 nogil:
