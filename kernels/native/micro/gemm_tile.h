@@ -49,6 +49,12 @@ INLINE void tile(const Panel *p, int64_t row, const Fetcher *fetcher, int rows, 
                              vectors, format);
             k = STREAMS * stream, b += k * row_bytes;
         }
+#ifdef MATRIX_STEP
+        if (rows > 1 && k == 0) {
+            add_steps_in_twos(sums, a, 0, b, k = depth & ~1, rows, vectors);
+            b += k * row_bytes;
+        }
+#endif
         const int64_t unrolled = copies > 1 && p->in_order ? 0 : depth;
         // With few rows, a line a step is not enough.
         if (LANES == 16 && vectors > MAX_VECTORS / 2 && fetch_step > LINE)

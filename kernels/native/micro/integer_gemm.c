@@ -1,4 +1,4 @@
-// Also built for: avx512vnni avxvnni neondot
+// Also built for: avx512vnni avxvnni neondot neoni8mm
 #include "integer_gemm.h"
 
 #include "../vec/integer.h"
@@ -21,6 +21,14 @@
 #else
 #define VALUE_SIZE 2
 #define dot vi_dot_pairs
+#endif
+
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+typedef vi Sums;
+typedef uint8_t Operand;
+#define MATRIX_STEP(sums, a, b) (vi) vmmlaq_s32((int32x4_t)(sums), (int8x16_t)(a), (int8x16_t)(b))
+#define DOT_STEP(sums, a, b) vi_dot_bytes(sums, (vi)(a), (vi)(b))
+#include "../vec/two_by_two.h"
 #endif
 
 // Sums of Winograd tiles start from zero and have a single run.
@@ -70,6 +78,13 @@ INLINE void accumulate(Tile *tile, Strip *results, const int stride, const int r
                 upcoming += upcoming_step;
                 add_two_steps(sums, x, k, panel, rows, vectors);
             }
+            if (k == end) continue;
+        }
+#elif defined(MATRIX_STEP)
+        if (form == DENSE && rows > 1 && tile->run_steps > 1) {
+            const int64_t steps = tile->run_steps & ~1;
+            add_steps_in_twos(sums, x, k, panel, steps, rows, vectors);
+            k += 4 * steps, panel += steps * vectors * sizeof(vi);
             if (k == end) continue;
         }
 #endif
