@@ -13,15 +13,17 @@ SANITIZED := sh tests/safety/sanitized.sh
 DEBUG_TESTS ?= tests/ops tests/passes tests/test_standard.py tests/api/test_feeds.py \
 	tests/api/test_wire.py tests/safety/test_aliasing.py tests/safety/test_model_files.py \
 	tests/safety/test_limits.py tests/safety/test_process.py tests/safety/test_fuzz.py
+FREE_THREADED := $(CURDIR)/build/free-threaded
 C_FILES = $(shell find kernels tests -name '*.[ch]')
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: help build demo test test-targets test-debug test-oldest fuzz index lint format bench dist clean
+.PHONY: help build demo test test-targets test-debug test-oldest test-windows test-arm \
+	test-free-threaded fuzz index lint format bench dist dist-macos clean
 .NOTPARALLEL:
 
 help: ## List these targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 20
 
 build: $(VENV)/.installed ## Compile the kernels that have changed
 	@ln -sfn ../kernels ortpy/_kernels
@@ -50,6 +52,18 @@ test-oldest: build $(VENV)/.extra-test ## Test beside the oldest dependencies th
 	PYTHONPATH=build/oldest $(BIN)/python -m pytest -q tests/api/test_dependencies.py \
 		tests/test_reference_models.py::test_answer_matches_onnxruntime
 
+# CROSS=--quick builds and tests less, in a few minutes.
+test-windows: build $(VENV)/.extra-test $(VENV)/.extra-cross ## Build the Windows wheel, and test it under wine
+	$(BIN)/python tools/cross.py windows $(CROSS)
+
+test-arm: build $(VENV)/.extra-test ## Build the Linux aarch64 wheel, and test it under qemu
+	$(BIN)/python tools/cross.py arm $(CROSS)
+
+test-free-threaded: ## Run the thread tests on a Python without the GIL, from conda-forge
+	test -d $(FREE_THREADED) || micromamba create -qy -p $(FREE_THREADED) -c conda-forge python-freethreading pip
+	$(FREE_THREADED)/bin/python -m pip install --quiet . pytest
+	$(FREE_THREADED)/bin/python -P -m pytest -p targets.without_peers @tests/targets/selections/threads.txt
+
 fuzz: build build/fuzz/seeds.pickle ## Load and run 200,000 damaged models
 	PYTHONPATH=tests $(BIN)/python -m fuzz --recorded build/fuzz/seeds.pickle $(FUZZ)
 
@@ -74,6 +88,9 @@ bench: build $(VENV)/.extra-bench ## Race onnxruntime and OpenVINO; BENCH takes 
 dist: $(VENV)/.requirements ## Build an sdist, and a wheel from it, in dist/
 	$(INSTALL) build
 	$(BIN)/python -m build
+
+dist-macos: $(VENV)/.extra-cross ## Compile and link the wheel for Apple's arm64, in dist/
+	$(BIN)/python tools/cross.py macos $(CROSS)
 
 clean: ## Remove the virtual environment and all that was built
 	rm -rf $(VENV) build dist *.egg-info kernels/*/*.so ortpy/_kernels

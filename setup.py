@@ -81,7 +81,7 @@ def python_flags() -> list[str]:
     """CPPFLAGS come first, so that a cross build finds the other system's Python and numpy."""
     flags = [*words_of("CPPFLAGS"), "-DNPY_NO_DEPRECATED_API=NPY_1_7_API_VERSION"]
     flags += ["-DPy_LIMITED_API=0x030B0000" if STABLE_ABI else "-DPy_GIL_DISABLED=1"]
-    flags += ["-DMS_WIN64"] if WINDOWS else []
+    flags += ["-DMS_WIN64="] if WINDOWS else []  # Python 3.11 defines it for MSVC alone
     headers = [
         sysconfig.get_path("include"),
         sysconfig.get_path("platinclude"),

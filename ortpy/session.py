@@ -60,7 +60,7 @@ class InferenceSession:
         self._load(_path_or_bytes(path_or_bytes), options)
 
     def _load(self, source: str | bytes, options: SessionOptions) -> None:
-        started = time.monotonic_ns()
+        started = time.perf_counter_ns()
         asked, is_per_session = options.intra_op_num_threads, options.use_per_session_threads
         self._threads = min(thread_count(asked, is_per_session=is_per_session), MAX_THREADS)
         loaded = load(source, options, self._threads)
@@ -87,7 +87,7 @@ class InferenceSession:
             from ortpy.api import profiling
 
             self._profiler = profiling.Profiler(options.profile_file_prefix, started)
-        seconds = (time.monotonic_ns() - started) / 1e9
+        seconds = (time.perf_counter_ns() - started) / 1e9
         message = (
             f"loaded {self._model_path or 'a model'} in {seconds:.3f} s: "
             f"{len(self._program.kernels)} steps, {self._weight_bytes:,} bytes of weights, "

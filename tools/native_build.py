@@ -149,7 +149,8 @@ class Compiler:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise BuildError(f"{' '.join(command)}\n{done.stdout}{done.stderr}")
-        print(done.stderr, end="")
+        # Zig warns about a flag that it has itself given to clang.
+        print(re.sub(r"zig: warning: argument unused.*\n", "", done.stderr), end="")
 
 
 def is_newer(built: Path, inputs: Sequence[Path]) -> bool:

@@ -35,7 +35,7 @@ class Profiler:
     """A profile that is never finished is written when its session goes, or at exit."""
 
     def __init__(self, prefix: str, started: int) -> None:
-        now = time.monotonic_ns()
+        now = time.perf_counter_ns()
         self.epoch_ns = time.time_ns() - (now - started)
         self.events: list[Event] = [
             (started, now, threading.get_native_id(), "session_initialization")
@@ -47,7 +47,7 @@ class Profiler:
 
     @contextmanager
     def recording_run(self) -> Iterator[Callable[..., None]]:
-        events, thread, started = self.events, threading.get_native_id(), time.monotonic_ns()
+        events, thread, started = self.events, threading.get_native_id(), time.perf_counter_ns()
 
         def observe(label: Label, kernel: Any, start: int, end: int, *operands: list[Any]) -> None:
             if len(events) < MAX_EVENTS:
@@ -58,7 +58,7 @@ class Profiler:
             yield observe
         finally:
             if len(events) < MAX_EVENTS:
-                events.append((started, time.monotonic_ns(), thread, "model_run"))
+                events.append((started, time.perf_counter_ns(), thread, "model_run"))
 
     def finish(self) -> str:
         """If this fails, the profile is kept for another attempt."""

@@ -108,18 +108,29 @@ def _open(path: str) -> tuple[int, Stamp]:
         kind = "is a link to a file that does not exist" if os.path.islink(path) else ""
         raise NoSuchFile(f"'{path}' {kind or 'does not exist'}") from None
     except OSError as error:
+        if os.path.isdir(path) and os.access(path, os.R_OK):  # Windows opens no folder
+            raise _not_a_file(path) from None
         raise Fail(f"cannot open '{path[:300]}': {error.strerror}") from None
     except ValueError:
         raise NoSuchFile(f"{path[:60]!r} is not a file's name") from None
     status = os.fstat(descriptor)
     if not stat.S_ISREG(status.st_mode):
         os.close(descriptor)
-        if not stat.S_ISDIR(status.st_mode):
-            raise InvalidProtobuf(f"'{path}' is a pipe or a device, not a file")
-        models = sorted(name for name in os.listdir(path) if name.endswith(".onnx"))
-        hint = f"; it holds {', '.join(models[:5])}" if models else ""
-        raise InvalidProtobuf(f"'{path}' is a folder, not a file{hint}")
+        raise _not_a_file(path)
     return descriptor, Stamp.of(os.path.realpath(path), status)
+
+
+def _not_a_file(path: str) -> InvalidProtobuf:
+    if not os.path.isdir(path):
+        return InvalidProtobuf(f"'{path}' is a pipe or a device, not a file")
+    models = sorted(name for name in os.listdir(path) if name.endswith(".onnx"))
+    hint = f"; it holds {', '.join(models[:5])}" if models else ""
+    return InvalidProtobuf(f"'{path}' is a folder, not a file{hint}")
+
+
+def _is_within(path: str, folder: str) -> bool:
+    path, folder = (os.path.join(os.path.normcase(name), "") for name in (path, folder))
+    return path.startswith(folder)
 
 
 class ModelSource:
@@ -182,7 +193,7 @@ class ExternalData:
             raise InvalidGraph(f"'{location}' is not a path within the model's folder")
         path = os.path.join(self.folder, location)
         target = os.path.realpath(path)
-        if not any(os.path.commonpath([target, root]) == root for root in self._roots()):
+        if not any(_is_within(target, root) for root in self._roots()):
             raise InvalidGraph(f"'{path}' links to '{target}', outside the model's folder")
         return path
 

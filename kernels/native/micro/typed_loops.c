@@ -63,8 +63,8 @@ enum {
     PLAIN(LessOrEqual, T, boolean, a <= b)                 \
     ALIAS(Greater, T, Less, 1, 0)                          \
     ALIAS(GreaterOrEqual, T, LessOrEqual, 1, 0)            \
-    PLAIN(Max, T, T, (a < b) | (b != b) ? b : a)           \
-    PLAIN(Min, T, T, (b < a) | (b != b) ? b : a)           \
+    PLAIN(Max, T, T, ((a < b) | (b != b)) ? b : a)         \
+    PLAIN(Min, T, T, ((b < a) | (b != b)) ? b : a)         \
     PLAIN(Relu, T, T, a < 0 ? 0 : a)                       \
     PLAIN(Sign, T, T, a > 0 ? 1 : a < 0 ? (T) - 1 : a + 0) \
     PLAIN(Clip, T, T, (a < b ? b : a) > c ? c : a < b ? b : a)
@@ -80,7 +80,7 @@ enum {
     ((b != 0) & !IS_MINUS_ONE(T, b) & FITS_A_DOUBLE(T, a) & FITS_A_DOUBLE(T, b))
 #define QUOTIENT(T, Real) (T)((Real)a / (Real)b)
 #define REMAINDER(T, Real) (T)(a - QUOTIENT(T, Real) * b)
-#define FLOORED(rest) (rest + ((rest != 0) & ((a < 0) != (b < 0)) ? b : 0))
+#define FLOORED(rest) (rest + (((rest != 0) & ((a < 0) != (b < 0))) ? b : 0))
 
 #define INTEGER(T, U, Real)                                                                      \
     ORDERED(T)                                                                                   \
