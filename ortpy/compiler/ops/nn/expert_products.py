@@ -70,7 +70,7 @@ def _product_facts(node: Node) -> Fact:
     depth, bits, columns = node.attrs["depth"], node.attrs["bits"], None
     if depth and weights.constant and weights.constant.size:
         values = weights.constant.size * 8 // (bits or 8) // weights.constant.shape[0]
-        columns = values // depth // node.attrs["part"].count
+        columns = values // depth // node.attrs["part"].ways
     return Fact(FLOAT32, [rows.shape[0] if rows.shape else None, columns])
 
 
