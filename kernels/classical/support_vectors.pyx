@@ -163,7 +163,8 @@ cdef class SupportVectorMachine(Kernel):
         m.starts, m.rho = <int64_t *>starts.storage.data, <double *>rho.storage.data
         m.calibration = <double *>calibration.storage.data if calibration.storage.size else NULL
         m.classes, m.width = classes, classes if classes == 2 or m.calibration != NULL else pairs
-        m.space_bytes = round_up(checked_sum(4 * SVM_ROWS * padded, 8 * classes * (classes + 2)), 64)
+        space_bytes = checked_sum(4 * SVM_ROWS * padded, 8 * classes * (classes + 2))
+        m.space_bytes = round_up(space_bytes, 64)
 
     cdef int prepare(self, Call *call) except -1 nogil:
         cdef const Tensor *x = call.inputs[0]

@@ -198,7 +198,7 @@ class _Decoder:
 
 @functools.cache
 def _record_with(names: str) -> Any:
-    return namedtuple("Record", names)  # type: ignore[misc]
+    return namedtuple("Record", names)
 
 
 class _Labels(Sequence[labels.Label]):

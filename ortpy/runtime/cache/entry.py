@@ -34,7 +34,7 @@ def pieces_of(summary: dict[str, Any], text: bytes, blobs: list[Array]) -> list[
     pieces: list[Any] = [described, text]
     size = HEADER.size + len(described) + len(text)
     start = _aligned(size)
-    for blob in (*blobs, b""):
+    for blob in (*blobs, np.empty(0, np.uint8)):
         pieces += [bytes(_aligned(size) - size), blob]
         size = _aligned(size) + len(blob)
     sizes = len(described), len(text), size - start

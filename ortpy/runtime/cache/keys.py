@@ -35,9 +35,10 @@ def model_key(model: Store, settings: Settings, folder: Folder) -> str:
         sizes_by_name=dict(sorted(settings.sizes_by_name.items())),
         sizes_by_denotation=dict(sorted(settings.sizes_by_denotation.items())),
         initializers={k: _of_array(v) for k, v in sorted(settings.initializers.items())},
-        operators=dict.fromkeys(sorted(settings.operators)),  # a plan that calls one is not stored
+        operators={},
     )
-    return digest_of(contents_digest(model, folder), described, TARGET, build_digest())
+    custom = sorted(settings.operators)  # only their names: a plan that calls one is not stored
+    return digest_of(contents_digest(model, folder), described, custom, TARGET, build_digest())
 
 
 def _of_array(array: Array) -> Any:

@@ -67,7 +67,7 @@ def random_dropout(data: Value, ratio: Value, training_mode: Value, *, seed: int
             raise InvalidArgument(f"ratio is {share}, but must be at least 0 and below 1")
         if share == 0:
             return data, np.ones(data.shape, bool)
-        kept = generator.uniform(size=data.shape) >= share
+        kept = np.asarray(generator.uniform(size=data.shape) >= share)
         return (data * kept / (1 - share)).astype(data.dtype), kept
 
     return kernels.NumpyKernel(drop)
