@@ -83,7 +83,7 @@ cdef enum:
     MAX_SLAB_WORDS = 768
     STACK_WORDS = 8192  # holds a tile's rows of the longest slab
     LEAST_TASK_PRODUCTS = 150_000  # of words
-    AMPLE_TASK_PRODUCTS = 10_000_000
+    AMPLE_TASK_PRODUCTS = 100_000_000  # high, because tasks that share rows each round them
 
 cdef float SMALLEST_FACTOR = 2.0 ** -40
 # Ratios between the sizes of rows of weights. Training leaves the first, and its larger rows meet

@@ -69,7 +69,8 @@ def test_a_layer_rounds_by_as_much_as_its_precision(precision, layer):
     model = build(body, feeds, consts={"w": rand(*w)})
     session = session_in(precision, model)
     (got,), (want,) = session.run(None, feeds), load(model, optimise=False).run(None, feeds)
-    assert ERRORS[precision] / 20 < error(got, want) < ERRORS[precision]
+    bound = ERRORS["int16" if layer in ("stem", "long filter") else precision]  # raw signals
+    assert bound / 20 < error(got, want) < bound
     for threads in (1, 5):
         assert_same(session_in(precision, model, threads).run(None, feeds)[0], got, tol=0)
     assert_survives_the_cache(session, feeds)

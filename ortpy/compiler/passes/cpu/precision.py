@@ -24,6 +24,7 @@ LINEAR, CONV, CONV_TRANSPOSE = "ortpy.Linear", "ortpy.Conv", "ortpy.ConvTranspos
 # The least depth and columns at which rounding a row costs less than its products save.
 LEAST_SIZES = {"int16": (24, 24), "int8": (128, 48)}
 LEAST_BFLOAT16_CHANNELS = 16
+RAW_CHANNELS = 4  # of pixels or sound, whose faint parts matter
 BFLOAT16_GAIN = 1.8  # over a direct float32 convolution, after the cost of rounding the input
 WORTHWHILE_GAIN = 1.15  # of int16 over float32, by Winograd's cost model
 # Early layers lie within this share of the weights, and no later than this many products.
@@ -119,8 +120,9 @@ def _suits_integers(layer: Node, precision: str) -> bool:
         return False
     if layer.op != CONV:
         return True
-    if precision == "int8":  # too coarse for Winograd, which saves more
-        return winograd_outlook(layer, in_int16=True).form is None
+    if precision == "int8":  # too coarse for a raw signal, and for Winograd, which saves more
+        is_raw = layer.inputs[1].constant.shape[1] <= RAW_CHANNELS
+        return not is_raw and winograd_outlook(layer, in_int16=True).form is None
     in_floats = winograd_outlook(layer)
     gain = winograd_outlook(layer, in_int16=True).gain / in_floats.gain
     return in_floats.form is None or gain >= WORTHWHILE_GAIN
