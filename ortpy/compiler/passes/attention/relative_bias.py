@@ -57,12 +57,12 @@ def _term(g: Builder, value: Value) -> Term | None:
     if vectors.shape is None or not same_shape(vectors.shape[:-1], shape[:-1]):
         return None
     table, indices = _table(g, product.inputs[1], vectors), _index_matrix(g, gather.inputs[1])
-    return table and indices and Term(vectors, table, indices, scale, is_transposed)
+    return Term(vectors, table, indices, scale, is_transposed) if table and indices else None
 
 
 def _table(g: Builder, operand: Value, vectors: Value) -> Value | None:
     """The right operand of `vectors` without its repetitions for each sequence."""
-    source = before_swap(operand) or operand
+    source: Any = before_swap(operand) or operand
     is_swapped, wanted = source is not operand, vectors.shape or ()
     if source.shape is None or source.rank != vectors.rank:
         return None

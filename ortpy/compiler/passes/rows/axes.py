@@ -151,7 +151,8 @@ def _after_removing(node: Node, axis: int, removed: list[int] | None) -> Sources
 @_rule("Squeeze")
 def _squeeze(node: Node, axis: int) -> Sources | None:
     listed = node.input(1)
-    return _after_removing(node, axis, listed and (known_axes(listed, node.inputs[0].rank) or None))
+    removed = known_axes(listed, node.inputs[0].rank) if listed else None
+    return _after_removing(node, axis, removed or None)
 
 
 @_rule(*(f"Reduce{kind}" for kind in KINDS))

@@ -33,7 +33,9 @@ def match_batch_sizes(graph: Graph, attention: Node) -> bool:
         return False
     first = embedded[0]
     sizes = (first.shape or ())[:2]
-    others = [x for x in dict.fromkeys(embedded + masks) if x.rank == 2 and 1 not in x.shape]
+    others = [
+        x for x in dict.fromkeys(embedded + masks) if x.rank == 2 and 1 not in (x.shape or ())
+    ]
     others = [x for x in others if x in graph.inputs and not same_shape(x.shape, sizes)]
     if not others or not _would_attend_to_itself(graph.nodes[: place + 1], first, others):
         return False

@@ -28,7 +28,7 @@ from ortpy.compiler.passes.rows.layouts import (
 class Side(NamedTuple):
     """An operand from outside that varies by row, such as a rotary table. It is packed too."""
 
-    index: int  # among its reader's inputs
+    place: int  # among its reader's inputs
     layout: Layout  # of the reader's output
 
 
@@ -123,7 +123,7 @@ class Encoder:
         moved: dict[int, Layout] = {i: {} for i, x in enumerate(node.inputs) if x in self.layouts}
         varying: set[int] = set()
         for axis in range(node.output.rank or 0):
-            sources = dict(enumerate(sources_of(node, axis) or ()))
+            sources: dict[int, Any] = dict(enumerate(sources_of(node, axis) or ()))
             for index, found in moved.items():
                 if factors := self.layouts[node.inputs[index]].get(sources.get(index, -1)):
                     layout[axis] = found[axis] = factors

@@ -43,7 +43,7 @@ def as_factors(dim: Dim | None, sizes: Sizes) -> tuple[Factor, ...] | None:
 
 def reshaped(node: Node, layout: Layout, sizes: Sizes) -> tuple[Layout, list[Dim]] | None:
     """The layout and shape after a Reshape or a Flatten, unless it cuts up batch or position."""
-    axes = [layout.get(axis, (dim,)) for axis, dim in enumerate(node.inputs[0].shape)]
+    axes: list[Any] = [layout.get(axis, (dim,)) for axis, dim in enumerate(node.inputs[0].shape)]
     if not all(isinstance(x, str) or (isinstance(x, int) and x) for fs in axes for x in fs):
         return None
     before = [product([sizes.get(factor, factor) for factor in factors]) for factors in axes]

@@ -69,7 +69,7 @@ def _pack(graph: Graph, encoder: Encoder) -> None:
         factors: Any = [as_factors(item, encoder.sizes) for item in node.output.items or ()]
         node.output.redirect(_shape(g, encoder, encoder.tokens, factors))
     sides = {
-        (node, side.index): _side(g, node, side)
+        (node, side.place): _side(g, node, side)
         for node, found in encoder.sides.items()
         for side in found
     }
@@ -92,7 +92,7 @@ def _pack(graph: Graph, encoder: Encoder) -> None:
     for node in encoder.steps:
         inputs = [packed[tokens] if x is encoder.tokens else x for x in node.inputs]
         for side in encoder.sides.get(node, ()):
-            inputs[side.index] = packed[sides[node, side.index]]
+            inputs[side.place] = packed[sides[node, side.place]]
         _rewire(g, encoder, node, inputs, packed[tokens], rows)
     graph.nodes = _in_running_order([*graph.nodes, *g.nodes])
     rewrite(graph, Rules())  # drops what computed the old targets
@@ -105,11 +105,12 @@ def _axes(layout: Layout) -> tuple[int, int]:
 def _aligned(name: str, other: Value, x: Value, layout: Layout) -> Operand:
     """The role of an operand that is broadcast against x."""
     shift = (other.rank or 0) - (x.rank or 0)
-    return other, Role(name, *(max(axis + shift, -1) for axis in _axes(layout)))
+    batch_axis, axis = (max(axis + shift, -1) for axis in _axes(layout))
+    return other, Role(name, batch_axis, axis)
 
 
 def _side(g: Builder, reader: Node, side: Side) -> Operand:
-    value = reader.inputs[side.index]
+    value = reader.inputs[side.place]
     if missing := (reader.output.rank or 0) - value.rank:
         value = g.Unsqueeze(value, list(range(missing)))
     return _aligned("operand", value, reader.output, side.layout)
@@ -135,7 +136,7 @@ def _read_rows(
         return _summed_rows(x, layout, reader)
     is_selection = reader.op in SELECTIONS and x not in reader.inputs[1:]
     numbers = _selected_numbers(g, encoder, x, reader) if is_selection else None
-    return numbers and [(numbers, Role("numbers"))]
+    return [(numbers, Role("numbers"))] if numbers else None
 
 
 def _summed_rows(x: Value, layout: Layout, product: Node) -> list[Operand] | None:
@@ -199,7 +200,11 @@ def _masks(g: Builder, encoder: Encoder, attention: Node) -> tuple[Operand, ...]
             continue
         source, rank = _without_repeats(g, mask, key.rank, heads)
         role = Role(
-            *("further mask" if found else "mask", 0 if source.rank == rank else -1, -1, *rule),
+            "further mask" if found else "mask",
+            batch_axis=0 if source.rank == rank else -1,
+            keeps=rule[0],
+            replaces=rule[1],
+            fill=rule[2],
             folded_heads=heads if rank == key.rank else 1,
             has_packed_queries=query in encoder.layouts,
             is_causal=attention.attrs["right"] == 0,

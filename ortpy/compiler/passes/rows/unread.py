@@ -43,7 +43,7 @@ class Pick(NamedTuple):
     step: int = 1
     indices: Value | None = None
 
-    def count(self, length: Dim) -> int | None:
+    def length_from(self, length: Dim) -> int | None:
         if self.indices is not None:
             size = product(self.indices.shape or ())
             return size if isinstance(size, int) else None
@@ -54,7 +54,7 @@ class Pick(NamedTuple):
     @property
     def suits_broadcast(self) -> bool:
         """Whether it leaves an axis of length 1 as it is."""
-        return self.indices is None and self.count(1) == 1
+        return self.indices is None and self.length_from(1) == 1
 
     @property
     def is_stride(self) -> bool:
@@ -122,7 +122,7 @@ def _selection(node: Node) -> Selection:
     if node.op == CONV:
         return _strides(node) if _is_pointwise(node) else {}
     picks = _gathered(node, shape) if node.op == "Gather" else _sliced(node)
-    counts = [(pick.count(shape[axis]), shape[axis]) for axis, pick in picks.items()]
+    counts = [(pick.length_from(shape[axis]), shape[axis]) for axis, pick in picks.items()]
     return {} if any(length in (1, count) for count, length in counts) else picks
 
 
@@ -243,7 +243,7 @@ def _narrowed_reshape(reshape: Node, selection: Selection) -> tuple[Selection, l
         else:
             return None
         moved[source] = pick
-        narrow_before[source] = narrow_after[axis] = pick.count(length) or Symbol()
+        narrow_before[source] = narrow_after[axis] = pick.length_from(length) or Symbol()
     target = constant_target(Value(shape=tuple(narrow_before)), tuple(narrow_after))
     return None if target is None else (moved, target)
 
