@@ -71,6 +71,9 @@ MASKINGS = {
         off# = Not(keys) size# = Shape(scores#) m# = Expand(off#, size#)
         masked# = Where(m#, lowest, scores#) {SOFTMAX}""",
     "outer": f"m# = And(keys, queries) masked# = Where(m#, scores#, lowest) {SOFTMAX}",
+    "cleared": """
+        both# = And(keys, queries) m# = Not(both#) masked# = Where(m#, lowest, scores#)
+        raw# = Softmax(masked#) p# = Where(m#, zero, raw#)""",
     "causal": f"""
         past# = LessOrEqual(ahead, i0) m# = And(keys, past#)
         masked# = Where(m#, scores#, lowest) {SOFTMAX}""",
@@ -133,6 +136,13 @@ ATTENTIONS = {
     "plain": SPLIT.replace("TARGET", "split") + ATTEND + JOIN,
     "sized by the mask": "target# = Concat<axis = 0>(sizes, free_heads)"
     + SPLIT.replace("TARGET", "target#")
+    + ATTEND
+    + JOIN,
+    "flattened": SPLIT.replace("TARGET", "split").replace(
+        "q# = MatMul(x#, wq#)",
+        """flat# = Reshape(x#, flat) product# = Gemm(flat#, wq#, gamma) whole# = Shape(x#)
+        q# = Reshape(product#, whole#)""",
+    )
     + ATTEND
     + JOIN,
     "rotary": SPLIT.replace("TARGET", "split") + ROTATE + ATTEND.replace("qh#", "qr#") + JOIN,

@@ -68,10 +68,12 @@ def _fuse(graph: Graph, tuning: Tuning) -> None:
     if _has(graph, "ai.onnx.ml.OneHotEncoder"):
         rewrite(graph, imported("fuse.encoded_columns.rules"))
     rewrite(graph, Rules(ACTIVATIONS, NORMS))
+    # Attention may be recognised only once its mask is known to have the tokens' sizes. With
+    # DeBERTa's position terms that is so as a rule, and otherwise it is tried if some is left.
+    if "GatherElements" in _readers_of_products(graph):
+        _match_sizes(graph)
     _recognise_attention(graph)
-    may_be_masked = len(graph.inputs) > 1 and _has(graph, "Softmax") and _has(graph, "MatMul")
-    if may_be_masked and imported("rows.match_sizes_of_plain_attention")(graph):
-        _simplify(graph)
+    if _match_sizes(graph):
         _recognise_attention(graph)
     if _has(graph, "Gather Slice ortpy.Conv ortpy.Attention"):
         imported("rows.leave_out_rows")(graph, tuning.skip_padding, _simplify)
@@ -84,8 +86,19 @@ def _fuse(graph: Graph, tuning: Tuning) -> None:
     rewrite(graph, Rules(fold.quantiser_rules, LINEAR))
 
 
+def _match_sizes(graph: Graph) -> bool:
+    may_be_masked = len(graph.inputs) > 1 and _has(graph, "Softmax") and _has(graph, "Transpose")
+    if matched := may_be_masked and imported("rows.match_sizes_of_plain_attention")(graph):
+        _simplify(graph)
+    return bool(matched)
+
+
+def _readers_of_products(graph: Graph) -> set[str]:
+    return {use.op for node in graph.nodes if node.op == "MatMul" for use in node.output.uses}
+
+
 def _recognise_attention(graph: Graph) -> None:
-    after_products = {use.op for x in graph.nodes if x.op == "MatMul" for use in x.output.uses}
+    after_products = _readers_of_products(graph)
     if "GatherElements" in after_products:
         rewrite(graph, imported("attention.relative_bias.rules"))
     if "Pad" in after_products:

@@ -6,6 +6,7 @@ all its spellings, is then left to `absorb_views`.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from ortpy._kernels.attention.fused_attention import MASK_LIMIT
@@ -21,6 +22,7 @@ from ortpy.compiler.passes.attention.projections import merge_projections
 from ortpy.compiler.passes.rewrite import Results, Rules, rewrite
 
 MAX_SCORE_STEPS = 12
+HIDING_FILL = -1e30  # as good as minus infinity, beside any score that is not hidden
 
 rules = Rules(rotary.rules)
 
@@ -50,11 +52,20 @@ def absorb_around_attention(graph: Graph) -> None:
 
 
 def _guarded_softmax(weights: Value) -> tuple[Node | None, str]:
-    """The Softmax behind `weights`, and "nan" if Where(IsNaN(p), 0, p) clears its NaN rows."""
+    """The Softmax behind `weights`, and which of its rows a Where then clears.
+
+    They are "nan" for Where(IsNaN(p), 0, p). They are "hidden" for DeBERTa's Where(m, 0, p) after
+    p = Softmax(Where(m, lowest, scores)), which changes only the rows that m hides altogether.
+    """
     where = weights.made_by("Where")
     if where is None:
         return weights.made_by("Softmax"), "none"
     test, zero, source = where.inputs
+    masked = source.producer and source.producer.inputs[0].made_by("Where")
+    if masked and masked.inputs[0] is test and source.made_by("Softmax") and source.sole_use:
+        fill = scalar_operand(masked, masked.inputs[1]) or 0
+        if fill <= HIDING_FILL and scalar_operand(where, zero) == 0:
+            return source.producer, "hidden"
     is_nan = test.made_by("IsNaN")
     if is_nan and is_nan.inputs[0] is source and test.sole_use and len(source.uses) == 2:
         return (source.made_by("Softmax") if scalar_operand(where, zero) == 0 else None), "nan"
@@ -111,11 +122,14 @@ def attention(g: Builder, node: Node) -> Results:
         masks = fold_masks(g, operands, reshapes, placed, len(scores.reshapes))
     if masks is None:
         return None
+    mask_rules = [mask[1:] for mask, _ in scores.masks]
+    if zeroed_rows == "hidden":
+        mask_rules[-1] = (*mask_rules[-1][:2], -math.inf)
     output = g.op(
         ATTENTION,
         *operands,
         *masks,
-        mask_rules=[mask[1:] for mask, _ in scores.masks],
+        mask_rules=mask_rules,
         scale=scores.scale,
         softcap=scores.softcap,
         zeroed_rows=zeroed_rows,

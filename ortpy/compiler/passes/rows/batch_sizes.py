@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from ortpy._kernels.dtypes import FLOATS
 from ortpy.compiler.graph.ir import Graph, Node, Value
 from ortpy.compiler.opdef.builder import Builder
+from ortpy.compiler.opdef.facts import broadcast_shapes
 from ortpy.compiler.opdef.infer import infer
 from ortpy.compiler.opdef.sizes import same_shape, same_size
 from ortpy.compiler.ops.attention.standard import ATTENTION, MASKS, length_of
@@ -103,7 +104,9 @@ def _would_attend_to_itself(nodes: Sequence[Node], first: Value, others: Sequenc
     keys = attention.inputs[1] if is_fused else attention.output
     scores = filter(None, attention.inputs[MASKS]) if is_fused else [attention.output]
     queries = [dim for x in scores for dim in (x.shape or (None, None))[-2:-1] if dim != 1]
-    holds = all(same_size(dim, length) for dim in (*(keys.shape or [None])[-1:], *queries))
+    holds = same_size((keys.shape or [None])[-1], length) and all(
+        broadcast_shapes([dim], [length]) == [length] for dim in queries
+    )
     for value, facts in zip(values, known, strict=True):
         value.shape, value.items = facts
     return holds

@@ -187,6 +187,28 @@ def merge_reshapes(g: Builder, node: Node) -> Results:
 
 
 @rules.on("Reshape")
+def multiply_without_flattening(g: Builder, node: Node) -> Results:
+    """Gemm takes only matrices, so GPT-2 flattens [batch, length, width] around each of them.
+
+    Without the two Reshapes, what follows can become the product's epilogue.
+    """
+    add, y, shape = node.inputs[0].made_by("Add"), node.inputs[0], node.output.shape
+    if add and y.sole_use and add.inputs[1].rank == 1:
+        y = add.inputs[0]
+    product = y.made_by("MatMul") if y.sole_use else None
+    flatten = product and product.inputs[0].made_by("Reshape")
+    if product is None or flatten is None or product.inputs[1].rank != 2 or y.rank != 2:
+        return None
+    x, flat = flatten.inputs[0], flatten.output.shape or (None,)
+    if not x.shape or not shape or len(shape) < 3 or not same_size(x.shape[-1], flat[-1]):
+        return None
+    if not same_shape(x.shape[:-1], shape[:-1]):
+        return None
+    y = g.MatMul(x, product.inputs[1])
+    return g.Add(y, add.inputs[1]) if add else y
+
+
+@rules.on("Reshape")
 def settle_reshape_target(g: Builder, node: Node) -> Results:
     """Replaces a computed target by a constant one, so that its computation can be dropped."""
     x, computed = node.inputs
