@@ -38,9 +38,12 @@ cdef extern from "micro/attention.h" nogil:
         float *sinks
         AttentionMask *masks
         Upcoming *upcoming
-        const void *int16
-        char *rounded
+        const void *products
+        char *staged
         RowSoftmax *softmax
+
+    ctypedef struct TileProducts:
+        void (*start_head)(const AttentionBlock *, int64_t) noexcept nogil
 
     ctypedef struct AttentionOps:
         int lanes, tile_rows, few_rows

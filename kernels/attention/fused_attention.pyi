@@ -20,4 +20,5 @@ class Attention(Kernel):
         zeroed_rows: str,
         in_int16: bool = False,
         packed_queries: bool = False,
+        balanced: bool = False,
     ) -> None: ...

@@ -10,6 +10,7 @@ from ortpy._kernels.runtime.core cimport (
     active_isa, ceil_div, checked_product, checked_sum, element_count,
     expect_type, item_size, optional_input, parallel_for, parallel_ranges, round_up, set_shape,
 )
+from ortpy._kernels.attention.balanced cimport balanced_bytes, balanced_products
 from ortpy._kernels.attention.operands cimport (
     MAX_STAGES, Layout, Matrices, Stages, View, broadcast_into, dense_layout, matrix_offset,
     size_from_end, stack_matrices,
@@ -27,12 +28,9 @@ cdef extern from "micro/attention_int16.h" nogil:
     enum:
         ATTENTION_KEYS, INT16_MAX_DEPTH
 
-    ctypedef struct Int16AttentionOps:
-        void (*forget)(const AttentionBlock *, int64_t) noexcept nogil
-
     int64_t int16_tile_bytes(int64_t depth)
     int64_t int16_run_bytes(int64_t depth, int64_t value_depth)
-    const Int16AttentionOps *attention_int16_for(Isa isa)
+    const TileProducts *attention_int16_for(Isa isa)
 
 MASK_LIMIT = ATTENTION_MASKS
 ZEROED_ROWS = {"none": ZERO_NO_ROWS, "hidden": ZERO_HIDDEN_ROWS, "nan": ZERO_NAN_ROWS}
@@ -48,6 +46,10 @@ cdef enum:
     # that lie far apart fall into few cache sets.
     ROWS_WORTH_GATHERING = 128
     VECTORS_WORTH_ROUNDING = 4  # of rows, to pay for rounding a head's keys and values to int16
+    # Winograd's inner product must first scale a head's keys and values, and start each tile.
+    ROWS_WORTH_BALANCING = 192
+    LEAST_BALANCED_DEPTH = 48
+    MOST_BALANCED_DEPTH = 4096
     BLOCKS_WORTH_SHARING = 8  # a head with fewer stays with one thread, which gathers it once
     BYTES_LIKELY_IN_CACHE = 512 * 1024
     PRODUCTS_PER_NANOSECOND = 50
@@ -71,8 +73,8 @@ cdef struct Plan:
     int64_t blocks, unit  # a group's rows are cut into `blocks`, at multiples of `unit`
     int64_t units_each, longer_blocks  # the first blocks have one unit more
     int64_t parts  # into which the keys are cut; if several, each group is one block
-    bint few, gathers, fetches, in_int16
-    int64_t rounded_at  # in a worker's scratch space
+    bint few, gathers, fetches, in_int16, balanced
+    int64_t staged_at  # in a worker's scratch space
     int key_type, value_type
     char *scratch
     int64_t worker_bytes
@@ -92,7 +94,8 @@ cdef struct Gathered:
 
 
 cdef const AttentionOps *ops = attention_for(active_isa())
-cdef const Int16AttentionOps *int16_ops = attention_int16_for(active_isa())
+cdef const TileProducts *int16_ops = attention_int16_for(active_isa())
+cdef const TileProducts *balanced_ops = <const TileProducts *>balanced_products()
 
 
 cdef const AttentionOps *attention_ops() noexcept nogil:
@@ -108,7 +111,8 @@ cdef class Attention(Kernel):
     i + offset. With `short_masks`, keys beyond the end of a mask are hidden too. If `grouped`, the
     third axis from the end may hold fewer keys and values than queries, each shared by neighbours,
     and masks may not widen the scores. Keys and values may be float16, bfloat16 or int8 too.
-    With `in_int16`, heads of many rows multiply in 16-bit integers.
+    With `in_int16`, heads of many rows multiply in 16-bit integers. With `balanced`, large heads
+    without a mask multiply by Winograd's inner product.
 
     If `rows` describes a packed batch, the keys and values are packed, and with `packed_queries`
     so are the queries and the output. The masks keep the shapes of the padded batch.
@@ -120,11 +124,11 @@ cdef class Attention(Kernel):
     cdef float softcap
     cdef int64_t left, right
     cdef int zeroed_rows
-    cdef bint scales_by_depth, grouped, short_masks, has_views, in_int16, packed_queries
+    cdef bint scales_by_depth, grouped, short_masks, has_views, in_int16, packed_queries, balanced
 
     def __init__(self, views, mask_rules, double scale, bint scales_by_depth, float softcap,
                  int64_t left, int64_t right, bint grouped, bint short_masks, zeroed_rows,
-                 bint in_int16=False, bint packed_queries=False):
+                 bint in_int16=False, bint packed_queries=False, bint balanced=False):
         self.owned = [View(steps) for steps in views or [()] * OPERANDS]
         for i in range(OPERANDS):
             self.views[i] = <PyObject *>self.owned[i]
@@ -136,7 +140,7 @@ cdef class Attention(Kernel):
         self.right = FAR if right < 0 else min(right, FAR)
         self.grouped, self.zeroed_rows = grouped, ZEROED_ROWS[zeroed_rows]
         self.short_masks, self.in_int16 = short_masks, in_int16
-        self.packed_queries = packed_queries
+        self.packed_queries, self.balanced = packed_queries, balanced
         self.has_views, self.flushes_denormals = any(views), True
 
     cdef int prepare(self, Call *call) except -1 nogil:
@@ -197,7 +201,7 @@ cdef class Attention(Kernel):
         plan.softcap, plan.left, plan.right = self.softcap, self.left, self.right
         plan.zeroed_rows = self.zeroed_rows if plan.keys else ZERO_NAN_ROWS
         plan.key_type, plan.value_type = call.inputs[KEY].dtype, call.inputs[VALUE].dtype
-        plan.in_int16 = self.in_int16
+        plan.in_int16, plan.balanced = self.in_int16, self.balanced
         plan.sequence_matrices, plan.positions = 0, NULL
         if plan.rows != NULL:
             return prepare_sequences(call, plan, element_count(shape, rank - 2))
@@ -333,6 +337,20 @@ cdef int64_t longest_length(const Plan *plan) noexcept nogil:
     return min(longest, plan.visible_keys)
 
 
+cdef bint suits_balancing(const Plan *plan, int64_t rows) noexcept nogil:
+    cdef int i
+    for i in range(FIRST_MASK, ROWS):
+        if plan.present[i]:
+            return False
+    return (
+        plan.left == plan.right == FAR and plan.key_type == plan.value_type == FLOAT32
+        and plan.operands[KEY].stride == plan.operands[VALUE].step == 1
+        and min(rows, plan.keys) >= ROWS_WORTH_BALANCING
+        and LEAST_BALANCED_DEPTH <= min(plan.depth, plan.value_depth)
+        and max(plan.depth, plan.value_depth) <= MOST_BALANCED_DEPTH
+    )
+
+
 cdef int divide_work(Plan *plan, int64_t matrices, int threads) except -1 nogil:
     cdef const Matrices *key = &plan.operands[KEY]
     cdef const Matrices *value = &plan.operands[VALUE]
@@ -364,15 +382,19 @@ cdef int divide_work(Plan *plan, int64_t matrices, int threads) except -1 nogil:
     if (rows < VECTORS_WORTH_ROUNDING * ops.lanes or plan.parts > 1
             or not 0 < plan.depth <= INT16_MAX_DEPTH or plan.value_depth > INT16_MAX_DEPTH):
         plan.in_int16 = False
-    plan.gathers = plan.gathers and not plan.in_int16
+    plan.balanced = plan.balanced and not plan.in_int16 and suits_balancing(plan, rows)
+    plan.gathers = plan.gathers and not plan.in_int16 and not plan.balanced
     checked_product(plan.depth + plan.value_depth, 2 * ATTENTION_ROWS)
     floats = attention_scratch(plan.depth, plan.value_depth)
     if plan.gathers:
         floats = checked_sum(floats, checked_product(plan.keys, plan.depth + plan.value_depth))
-    plan.worker_bytes = plan.rounded_at = 64 + round_up(floats * sizeof(float), 64)
+    plan.worker_bytes = plan.staged_at = 64 + round_up(floats * sizeof(float), 64)
+    if plan.balanced:
+        checked_product(plan.keys, 16 * MOST_BALANCED_DEPTH)
+        plan.worker_bytes += balanced_bytes(plan.keys, plan.depth, plan.value_depth)
     if plan.in_int16:
         plan.worker_bytes = checked_sum(
-            plan.rounded_at + int16_tile_bytes(plan.depth),
+            plan.staged_at + int16_tile_bytes(plan.depth),
             checked_product(ceil_div(plan.visible_keys, ATTENTION_KEYS),
                             int16_run_bytes(plan.depth, plan.value_depth)),
         )
@@ -448,12 +470,13 @@ cdef void gather_head(const Plan *plan, AttentionBlock *block, Gathered *held,
     block.values, block.value_stride = values, plan.value_depth
 
 
-cdef void use_int16(const Plan *plan, AttentionBlock *block, char *space) noexcept nogil:
+cdef void use_other_products(const Plan *plan, AttentionBlock *block, char *space) noexcept nogil:
     cdef Gathered *held = <Gathered *>space
-    block.int16, block.rounded = int16_ops, space + plan.rounded_at
+    cdef const TileProducts *products = int16_ops if plan.in_int16 else balanced_ops
+    block.products, block.staged = products, space + plan.staged_at
     if held.keys != block.keys or held.values != block.values:
         held.keys, held.values = block.keys, block.values
-        int16_ops.forget(block, plan.visible_keys)
+        products.start_head(block, plan.visible_keys)
 
 
 cdef inline int64_t first_row(const Plan *plan, int64_t index) noexcept nogil:
@@ -551,9 +574,9 @@ cdef void attend(void *context, int64_t task, int worker) noexcept nogil:
                    (first + row) // plan.group)
     if plan.positions != NULL:
         close_up_masks(plan, &block, first, space + plan.masks_at)
-    block.upcoming_count, block.softmax, block.int16 = 0, NULL, NULL
-    if plan.in_int16:
-        use_int16(plan, &block, space)
+    block.upcoming_count, block.softmax, block.products = 0, NULL, NULL
+    if plan.in_int16 or plan.balanced:
+        use_other_products(plan, &block, space)
     if plan.parts > 1:
         restrict_to_part(plan, &block, task)
     if plan.fetches:

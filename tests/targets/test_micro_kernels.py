@@ -12,6 +12,7 @@ from ortpy._kernels.runtime.core import available_isas
 CROSS_COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 FAMILIES = sorted(source.stem for source in (ROOT / NATIVE).glob("micro/*.c"))
 ALSO_LINKED = {
+    "attention_balanced": ["attention"],
     "attention_int16": ["attention"],
     "gemm_bfloat16": ["gemm"],
     "inner_product": ["gemm"],

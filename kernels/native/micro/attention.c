@@ -1,5 +1,4 @@
 #include "attention_few.h"
-#include "attention_int16.h"
 #include "attention_tile.h"
 
 // Many rows. Everything is held transposed, a query to a lane: keys and values are then read in
@@ -144,14 +143,14 @@ static void attend_tile(const AttentionBlock *block, float *scratch) {
     Softmax softmax;
     start_softmax(&softmax, block, width);
     pack_queries(block, queries, width);
-    const Int16AttentionOps *int16 = block->int16;
-    if (int16 && !int16->round_queries(block, queries, vectors)) int16 = NULL;
-    if (int16) softmax.first -= softmax.first % ATTENTION_KEYS;
+    const TileProducts *products = block->products;
+    if (products && !products->take_queries(block, queries, vectors)) products = NULL;
+    if (products) softmax.first -= softmax.first % ATTENTION_KEYS;
     for (int64_t key = softmax.first, count; key < softmax.end; key += count) {
         count = least(ATTENTION_KEYS, softmax.end - key);
         int active = active_masks(block, key, count, softmax.peaks);
         if (active < 0) continue;
-        if (!int16 || !int16->score(block, key, count, vectors, scores, scratch, &fetcher)) {
+        if (!products || !products->score(block, key, count, vectors, scores, scratch, &fetcher)) {
             const FloatRows keys = key_rows(block, key, count, scratch);
             multiply(vectors, count, scores, keys.first, keys.stride, keys.step, queries,
                      block->depth, (Rescaling){NULL}, &fetcher);
@@ -163,8 +162,8 @@ static void attend_tile(const AttentionBlock *block, float *scratch) {
         hide_out_of_range(block, scores, width, key, count);
         FOR_WIDTH(weigh, vectors, scores, count, &softmax, carry);
         const float *carried = has_sums ? carry : NULL;
-        if (!int16 ||
-            !int16->mix(block, key, count, vectors, scores, sums, carried, scratch, &fetcher)) {
+        if (!products ||
+            !products->mix(block, key, count, vectors, scores, sums, carried, scratch, &fetcher)) {
             const FloatRows values = value_rows(block, key, count, scratch);
             multiply(vectors, block->value_depth, sums, values.first, values.step, values.stride,
                      scores, count, (Rescaling){carried}, &fetcher);

@@ -56,10 +56,24 @@ typedef struct {
     AttentionMask masks[ATTENTION_MASKS];
     Upcoming upcoming[ATTENTION_UPCOMING];
     RowSoftmax *softmax;  // if set, receives each row's, for joining blocks that share out the keys
-    // If set, a tile multiplies through these, in the memory that attention_int16.h describes.
-    const struct Int16AttentionOps *int16;
-    char *rounded;
+    // If set, a tile multiplies through these, with the memory that their header describes.
+    const struct TileProducts *products;
+    char *staged;
 } AttentionBlock;
+
+// Another way to compute a tile's two products. The functions that return an int say whether they
+// did the work. `key` starts a run of ATTENTION_KEYS. Queries, scores, weights and sums are laid
+// out as in `attend_tile`, with rows of `vectors` vectors.
+typedef struct TileProducts {
+    // To be called when the block's memory holds other keys or values than the block's, or nothing.
+    void (*start_head)(const AttentionBlock *, int64_t keys);
+    int (*take_queries)(const AttentionBlock *, const float *queries, int vectors);
+    int (*score)(const AttentionBlock *, int64_t key, int count, int vectors, float *scores,
+                 float *scratch, Fetcher *);
+    // sums = sums * carry + weights values; without a carry, the sums are overwritten.
+    int (*mix)(const AttentionBlock *, int64_t key, int count, int vectors, float *weights,
+               float *sums, const float *carry, float *scratch, Fetcher *);
+} TileProducts;
 
 // Both kernels need this many floats of aligned scratch space. The last are for widened rows.
 static inline int64_t attention_widened(int64_t depth, int64_t value_depth) {

@@ -12,11 +12,11 @@
 #define LARGEST 0x1p30f
 
 INLINE float *rounded_queries(const AttentionBlock *block) {
-    return (float *)(block->rounded + sizeof(Int16Tile));
+    return (float *)(block->staged + sizeof(Int16Tile));
 }
 
 INLINE Int16Run *run_of(const AttentionBlock *block, int64_t key) {
-    return (Int16Run *)(block->rounded + int16_tile_bytes(block->depth) +
+    return (Int16Run *)(block->staged + int16_tile_bytes(block->depth) +
                         key / ATTENTION_KEYS * int16_run_bytes(block->depth, block->value_depth));
 }
 
@@ -52,7 +52,7 @@ static int round_queries(const AttentionBlock *block, const float *queries, int 
         for (int64_t d = 0; d < depth; d++) squares = vf_fma(QUERY(d), QUERY(d), squares);
         const vf norms = norms_of(squares), gains = NARROW_NORM / norms;
         if (vf_any_outside(norms, 0, LARGEST)) return 0;
-        vf_store(((Int16Tile *)block->rounded)->query_scales + row, norms * (1 / NARROW_NORM));
+        vf_store(((Int16Tile *)block->staged)->query_scales + row, norms * (1 / NARROW_NORM));
         for (int64_t d = 0; d < depth; d += 2)
             vi_store(rounded_queries(block) + d / 2 * width + row,
                      vi_pair_lanes(vf_to_int(QUERY(d) * gains),
@@ -120,8 +120,7 @@ static int score(const AttentionBlock *block, int64_t key, int count, int vector
     if (run->key_count >= 0 && run->key_count < count)
         run->key_count = round_keys(key_rows(block, key, count, scratch), count, block->depth, run);
     if (run->key_count < 0) return 0;
-    const Rescaling rescaling = {NULL, ((Int16Tile *)block->rounded)->query_scales,
-                                 run->key_scales};
+    const Rescaling rescaling = {NULL, ((Int16Tile *)block->staged)->query_scales, run->key_scales};
     multiply(vectors, count, scores, key_words(run), int16_row_words(block->depth), 1,
              rounded_queries(block), (block->depth + 1) / 2, rescaling, fetcher);
     return 1;
@@ -159,7 +158,7 @@ static int mix(const AttentionBlock *block, int64_t key, int count, int vectors,
         run->value_count = round_values(value_rows(block, key, count, scratch), count, depth, run,
                                         value_words(block, run));
     if (run->value_count < 0) return 0;
-    int32_t *words = ((Int16Tile *)block->rounded)->weights;
+    int32_t *words = ((Int16Tile *)block->staged)->weights;
     float scales[ATTENTION_ROWS];
     FOR_WIDTH(round_weights, vectors, weights, count, run->value_scales, words, scales);
     multiply(vectors, depth, sums, value_words(block, run), 1, int16_pair_words(depth),
@@ -167,4 +166,4 @@ static int mix(const AttentionBlock *block, int64_t key, int count, int vectors,
     return 1;
 }
 
-const Int16AttentionOps TARGETED(attention_int16) = {forget, round_queries, score, mix};
+const TileProducts TARGETED(attention_int16) = {forget, round_queries, score, mix};

@@ -37,17 +37,4 @@ static inline int64_t int16_tile_bytes(int64_t depth) {
     return (int64_t)sizeof(Int16Tile) + 4 * ATTENTION_ROWS * int16_row_words(depth);
 }
 
-// The functions that return an int say whether they did the work. `key` starts a run. Queries,
-// scores, weights and sums are laid out as in `attend_tile`, with rows of `vectors` vectors.
-typedef struct Int16AttentionOps {
-    // To be called when the block's memory holds other keys or values than the block's, or nothing.
-    void (*forget)(const AttentionBlock *, int64_t keys);
-    int (*round_queries)(const AttentionBlock *, const float *queries, int vectors);
-    int (*score)(const AttentionBlock *, int64_t key, int count, int vectors, float *scores,
-                 float *scratch, Fetcher *);
-    // sums = sums * carry + weights values; without a carry, the sums are overwritten.
-    int (*mix)(const AttentionBlock *, int64_t key, int count, int vectors, float *weights,
-               float *sums, const float *carry, float *scratch, Fetcher *);
-} Int16AttentionOps;
-
-DECLARE_TARGETS(Int16AttentionOps, attention_int16)
+DECLARE_TARGETS(TileProducts, attention_int16)

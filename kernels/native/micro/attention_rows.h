@@ -75,3 +75,16 @@ INLINE FloatRows value_rows(const AttentionBlock *block, int64_t key, int64_t co
     return float_rows(block->values, block->value_format, block->value_stride, block->value_step,
                       block->value_depth, key, count, widening_space(block, scratch));
 }
+
+// Takes up to `limit` cache lines, `*stride` apart from `*first`, and returns how many.
+INLINE int64_t take_lines(Fetcher *fetcher, int64_t limit, const float **first, int64_t *stride) {
+    const Upcoming *part = fetcher->part;
+    if (part == fetcher->end) return 0;
+    int64_t count = least(limit, part->rows - fetcher->row);
+    *first = part->first + fetcher->row * part->stride + fetcher->column, *stride = part->stride;
+    if ((fetcher->row += count) == part->rows) {
+        fetcher->row = 0, fetcher->column += LINE_FLOATS;
+        if (fetcher->column >= part->width) fetcher->column = 0, fetcher->part++;
+    }
+    return count;
+}

@@ -23,19 +23,6 @@ typedef struct {
     const float *lane_scales, *row_scales;
 } Rescaling;
 
-// Takes up to `limit` cache lines, `*stride` apart from `*first`, and returns how many.
-INLINE int64_t take_lines(Fetcher *fetcher, int64_t limit, const float **first, int64_t *stride) {
-    const Upcoming *part = fetcher->part;
-    if (part == fetcher->end) return 0;
-    int64_t count = least(limit, part->rows - fetcher->row);
-    *first = part->first + fetcher->row * part->stride + fetcher->column, *stride = part->stride;
-    if ((fetcher->row += count) == part->rows) {
-        fetcher->row = 0, fetcher->column += LINE_FLOATS;
-        if (fetcher->column >= part->width) fetcher->column = 0, fetcher->part++;
-    }
-    return count;
-}
-
 INLINE void add_products(const int height, const int vectors, Lanes sums[][TILE_VECTORS],
                          const float *a, int64_t stride, const float *b) {
     Lanes row[TILE_VECTORS];

@@ -5,33 +5,13 @@
 
 #include "float16.h"
 #include "gemm_frame.h"
+#include "pair_product.h"
 
 #define PERIOD 6   // steps of the depth
 #define FETCHES 3  // cache lines in a period; twice as many if the rows are few
 // Four vectors fill 32 registers: 20 sums, two rows of b, two values of a and two factors. Narrower
 // targets only have to be right.
 #define HEIGHT_FOR(vectors) (LANES < 16 ? 2 : (vectors) == 4 ? 5 : 6)
-
-// sum + (a0 + b1)(a1 + b0), or with `subtracts`, sum + (a0 - b1)(b0 - a1)
-INLINE vf add_pair(vf a0, vf a1, vf b0, vf b1, vf sum, int subtracts) {
-#if LANES == 16  // GCC would reorder these, and run out of registers
-#define PAIR(op)                                                              \
-    __asm__ volatile(op " %[b1], %[a0], %%zmm30\n" op                         \
-                        " %[a1], %[b0], %%zmm31\n"                            \
-                        "vfmadd231ps %%zmm30, %%zmm31, %[sum]"                \
-                     : [sum] "+v"(sum)                                        \
-                     : [a0] "v"(a0), [a1] "v"(a1), [b0] "v"(b0), [b1] "v"(b1) \
-                     : "xmm30", "xmm31")
-    if (subtracts) PAIR("vsubps");
-    else PAIR("vaddps");
-    return sum;
-#else
-    return subtracts ? vf_fma(a0 - b1, b0 - a1, sum) : vf_fma(a0 + b1, a1 + b0, sum);
-#endif
-}
-
-// Keeps GCC from loading what follows early, into registers that it does not have.
-#define IN_THIS_ORDER() __asm__ volatile("" ::: "memory")
 
 INLINE void pair_step(vf sums[][MAX_VECTORS], const float *a, const float *b, int rows, int vectors,
                       int subtracts) {

@@ -124,7 +124,7 @@ def _specialise(graph: Graph, tuning: Tuning) -> None:
     if _has(graph, "Concat") and _has(graph, "ortpy.Conv ortpy.MaxPool"):
         rewrite(graph, imported("cpu.concatenations.rules"))
     _merge_duplicates(graph)
-    if tuning.winograd and not tuning.deterministic and _has(graph, PRODUCTS):
+    if tuning.winograd and not tuning.deterministic and _has(graph, f"{PRODUCTS} ortpy.Attention"):
         from ortpy.compiler.passes.cpu import inner_product
 
         if inner_product.has_spare_adders():

@@ -166,3 +166,17 @@ def test_cached_weights_give_the_same_bits(tmp_path):
     want = multiply(x, w)
     for _ in range(2):
         assert_same(multiply(x, w, cache_dir=str(tmp_path)), want, tol=0)
+
+
+@pytest.mark.parametrize(("length", "depth"), [(197, 64), (260, 50)])
+def test_long_attention(length, depth, monkeypatch):
+    feeds = {name: rand(2, 2, length, depth, seed=seed) for seed, name in enumerate("qkv")}
+    feeds["v"][0, 1, 7] *= 1e4  # this head is left to the plain products
+    feeds["k"][1, 0, 9, 0] = np.nan
+    model = build("y = Attention(q, k, v)", feeds, opset=23)
+    q, k, v = (x.astype(np.float64) for x in feeds.values())
+    weights = np.exp(q @ k.swapaxes(2, 3) / depth**0.5)
+    (got,) = load(model).run(None, feeds)
+    assert_same(got, f32(weights / weights.sum(3, keepdims=True) @ v), tol=1e-5)
+    monkeypatch.setattr(inner_product, "has_spare_adders", lambda: False)
+    assert (load(model).run(None, feeds)[0][0, 0] != got[0, 0]).any()

@@ -4,7 +4,7 @@
 #include "harness.h"
 
 typedef struct {
-    const Int16AttentionOps *ops;
+    const TileProducts *ops;
     AttentionBlock block;
     int vectors, width, key, count;
     Int16Run *run;
@@ -20,10 +20,10 @@ static void test_scores(const Case *c, int is_finite) {
     const float *queries = random_floats(b->depth * c->width), *keys = b->keys;
     float *scores = random_floats(c->count * c->width);
     Fetcher fetcher = {0};
-    EXPECT(c->ops->round_queries(b, queries, c->vectors));
+    EXPECT(c->ops->take_queries(b, queries, c->vectors));
     EXPECT(c->ops->score(b, c->key, c->count, c->vectors, scores, c->scratch, &fetcher) ==
            is_finite);
-    const Int16Tile *tile = (const Int16Tile *)b->rounded;
+    const Int16Tile *tile = (const Int16Tile *)b->staged;
     const int32_t *query_words = (const int32_t *)(tile + 1),
                   *key_words = (const int32_t *)(c->run + 1);
     EACH (j, c->count * is_finite)
@@ -53,7 +53,7 @@ static void test_mix(const Case *c, int is_finite) {
     Fetcher fetcher = {0};
     EXPECT(c->ops->mix(b, c->key, c->count, c->vectors, weights, sums, carry, c->scratch,
                        &fetcher) == is_finite);
-    const int32_t *weight_words = ((const Int16Tile *)b->rounded)->weights;
+    const int32_t *weight_words = ((const Int16Tile *)b->staged)->weights;
     const int32_t *value_words =
         (const int32_t *)(c->run + 1) + ATTENTION_KEYS * int16_row_words(b->depth);
     EACH (row, c->width * is_finite) {
@@ -76,7 +76,7 @@ static void test_mix(const Case *c, int is_finite) {
     }
 }
 
-static void test_run(const Int16AttentionOps *ops, int lanes, int vectors, int depth) {
+static void test_run(const TileProducts *ops, int lanes, int vectors, int depth) {
     const int key = pick(0, 1) * ATTENTION_KEYS, count = pick(1, ATTENTION_KEYS),
               keys = key + count;
     const int value_depth = pick(1, 35), is_strided = pick(0, 1), is_finite = pick(0, 5) > 0;
@@ -96,14 +96,14 @@ static void test_run(const Int16AttentionOps *ops, int lanes, int vectors, int d
                .key_step = is_strided ? keys : 1,
                .value_stride = is_strided ? 1 : value_depth,
                .value_step = is_strided ? keys : 1,
-               .rounded = memory},
+               .staged = memory},
               vectors,
               vectors * lanes,
               key,
               count,
               (Int16Run *)(memory + int16_tile_bytes(depth) + key / ATTENTION_KEYS * run_bytes),
               random_floats(attention_scratch(depth, value_depth))};
-    ops->forget(&c.block, keys);
+    ops->start_head(&c.block, keys);
     test_scores(&c, is_finite), test_mix(&c, is_finite);
     c.count = pick(1, count);  // a later tile may see fewer keys of a run that is rounded already
     test_scores(&c, is_finite), test_mix(&c, is_finite);

@@ -94,12 +94,14 @@ def fused_attention(
     short_masks: int = 0,
     zeroed_rows: str = "none",
     packed_queries: int = 0,
+    balanced: int = 0,
     precision: str = "float32",
 ) -> Recipe:
     return kernels.Attention(
         *(views, mask_rules, scale, bool(scales_by_depth), softcap, left, right),
         *(bool(grouped), bool(short_masks), zeroed_rows, precision == "int16"),
         packed_queries=bool(packed_queries),
+        balanced=bool(balanced),
     )
 
 

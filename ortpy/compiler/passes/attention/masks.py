@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from ortpy._kernels.dtypes import BOOL
 from ortpy.compiler.graph.ir import Node, Value, scalar_operand
 from ortpy.compiler.ops.attention.standard import Mask
 
@@ -36,3 +37,10 @@ def maskings(node: Node) -> list[tuple[Value, Mask]]:
         if (fill := _finite_number(node, if_true)) is not None:
             return [(if_false, Mask(condition, False, True, fill))]
     return []
+
+
+def is_idle(mask: Value, keeps: bool) -> bool:
+    """Whether it is a constant, perhaps expanded, that changes no score."""
+    expand = mask.made_by("Expand")
+    entries = (expand.inputs[0] if expand else mask).array()
+    return entries is not None and bool((entries == (mask.dtype == BOOL and keeps)).all())

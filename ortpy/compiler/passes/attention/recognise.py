@@ -13,11 +13,12 @@ from ortpy._kernels.attention.fused_attention import MASK_LIMIT
 from ortpy._kernels.dtypes import FLOAT32
 from ortpy.compiler.graph.ir import Graph, Node, Value, scalar_operand
 from ortpy.compiler.opdef.builder import Builder
+from ortpy.compiler.opdef.facts import broadcast_shapes
 from ortpy.compiler.ops.attention.standard import ATTENTION, CACHE_TYPES, Mask
 from ortpy.compiler.passes.attention import rotary
 from ortpy.compiler.passes.attention.absorb_views import MAX_SCALE, absorb_views, scaled
 from ortpy.compiler.passes.attention.folded_heads import fold_masks
-from ortpy.compiler.passes.attention.masks import maskings
+from ortpy.compiler.passes.attention.masks import is_idle, maskings
 from ortpy.compiler.passes.attention.projections import merge_projections
 from ortpy.compiler.passes.rewrite import Results, Rules, rewrite
 
@@ -136,3 +137,21 @@ def attention(g: Builder, node: Node) -> Results:
     )
     output.shape = node.output.shape or output.shape
     return output
+
+
+@rules.on(ATTENTION)
+def drop_idle_mask(g: Builder, node: Node) -> Results:
+    """Exporters make a mask that hides nothing for a model that has none, such as ViT."""
+    if len(node.inputs) != 4 or node.attrs["views"]:
+        return None
+    query, key, _, mask = node.inputs
+    if (
+        query.shape is None
+        or key.shape is None
+        or not is_idle(mask, node.attrs["mask_rules"][0][0])
+    ):
+        return None
+    scores = [*query.shape[:-1], *key.shape[-1:]]
+    if broadcast_shapes(mask.shape, scores) != scores or mask.shape[-1:] != key.shape[-1:]:
+        return None
+    return g.copy(node, *node.inputs[:3], mask_rules=())

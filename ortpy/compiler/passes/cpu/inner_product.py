@@ -24,6 +24,8 @@ def use_spare_adders(graph: Graph) -> None:
             depth, columns = sizes
             if depth >= MIN_DEPTH and columns >= MIN_COLUMNS and not _has_few_rows(node):
                 node.attrs["balanced"] = 1
+        elif node.op == "ortpy.Attention":  # its kernel decides from each call's sizes
+            node.attrs["balanced"] = 1
 
 
 def _depth_and_columns(node: Node) -> tuple[int, ...] | None:

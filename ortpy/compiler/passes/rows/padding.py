@@ -26,7 +26,6 @@ from ortpy.compiler.ops.attention.packing import Role
 from ortpy.compiler.ops.attention.standard import ATTENTION, MASKS, RELATIVE_BIAS, ROWS, length_of
 from ortpy.compiler.passes.attention.absorb_views import sliced
 from ortpy.compiler.passes.rewrite import Rules, rewrite
-from ortpy.compiler.passes.rows import SELECTIONS, tokens_behind
 from ortpy.compiler.passes.rows.encoder import Encoder, Side
 from ortpy.compiler.passes.rows.layouts import (
     BATCH,
@@ -38,6 +37,7 @@ from ortpy.compiler.passes.rows.layouts import (
     is_flat,
     is_plain,
 )
+from ortpy.compiler.passes.rows.tokens import SELECTIONS, tokens_behind
 
 BATCH_FIRST: Layout = {0: (BATCH,), 1: (POSITION,)}
 BATCH_SECOND: Layout = {0: (POSITION,), 1: (BATCH,)}
