@@ -44,6 +44,10 @@ def draw(operand: Feed, seed: int) -> Array:
     return np.sort(values) if operand.ascending else values
 
 
+def _describe(constant: Array) -> str:
+    return str(constant) if constant.size <= 8 else f"const {constant.dtype}{list(constant.shape)}"
+
+
 class Case:
     """Operands that are not a Feed become initializers, and None is an omitted input."""
 
@@ -52,7 +56,7 @@ class Case:
 
     def __str__(self) -> str:
         operands = [
-            str(x) if x is None or isinstance(x, Feed) else str(np.asarray(x).tolist())[:40]
+            str(x) if x is None or isinstance(x, Feed) else _describe(np.asarray(x))
             for x in self.operands
         ]
         attributes = [f"{name}={value}" for name, value in self.attributes.items()]

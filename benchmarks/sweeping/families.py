@@ -58,6 +58,9 @@ def binary() -> Iterator[Case]:
         yield Case("Pow", Feed(dtype, WIDE, 1, 9), Feed(dtype, WIDE, 0, 3))
         for exponent in (2, 3, 0.5, 1.5) if dtype in FLOATS else (2, 3):
             yield Case("Pow", Feed(dtype, WIDE, 1, 9), np.array(exponent, dtype))
+        if dtype in NUMBERS[:5]:
+            for exponent in (Feed(dtype, (), 3, 3), np.int64(2), np.float32(2), np.float32(0.5)):
+                yield Case("Pow", Feed(dtype, WIDE, 1, 9), exponent)
         for op in ("Sum", "Mean"):
             yield Case(op, *[Feed(dtype, WIDE)] * 3)
         for a, b in plain + broadcasts[:3]:
@@ -276,6 +279,61 @@ def images() -> Iterator[Case]:
     yield Case("NonMaxSuppression", boxes, scores, [100], np.float32([0.5]))
 
 
+def filters() -> Iterator[Case]:
+    """Convolutions with more channels, and with groups, wide strides or long filters."""
+    for shape in (*IMAGES[1:], (1, 16, 64, 64), (512, 64, 1, 1), (1, 1, 32000), (1, 32, 2048)):
+        x, channels, axes = Feed("float32", shape), shape[1], len(shape) - 2
+        for outputs, groups, taps, stride, dilation in (
+            *((8, 1, 5, 1, 1), (16, 1, 7, 2, 1), (16, 1, 4, 4, 1), (32, 1, 3, 1, 2)),
+            *((8, 1, 1, 2, 1), (32, 4, 3, 1, 1), (channels, channels, 5, 2, 1)),
+            *((2 * channels, channels, 3, 1, 1), (channels, channels, 1, 1, 1)),
+        ):
+            if channels % groups:
+                continue
+            window = {"strides": [stride] * axes, "dilations": [dilation] * axes, "group": groups}
+            weights = Weights("float32", (outputs, channels // groups, *[taps] * axes))
+            yield Case("Conv", x, weights, pads=[taps // 2 * dilation] * 2 * axes, **window)
+            if taps < 5 and stride < 4:
+                weights = Weights("float32", (channels, outputs // groups, *[taps] * axes))
+                yield Case("ConvTranspose", x, weights, **window)
+    for taps, stride in ((64, 1), (251, 1), (400, 160)):
+        signal = Feed("float32", (1, 1, 32000))
+        yield Case("Conv", signal, Weights("float32", (2, 1, taps)), strides=[stride])
+
+
+def others() -> Iterator[Case]:
+    for dtype in ("int16", "uint16", "uint32", "uint64"):
+        for op in ("Add", "Div", "Max", "Equal"):
+            yield Case(op, Feed(dtype, WIDE), Feed(dtype, WIDE, 1, 9))
+    for dtype, shape in product(("float32", "float64", "int64"), (WIDE, NARROW, PAIRS)):
+        x, places = Feed(dtype, shape), Feed("int64", shape, 0, shape[1])
+        yield Case("ArgMin", x, axis=1, select_last_index=1)
+        yield Case("TopK", x, [2], axis=1, largest=0, outputs=2)
+        yield Case("ScatterElements", x, places, x, axis=1, reduction="add")
+        yield Case("Gather", x, np.int64(1), axis=1)
+        yield Case("Clip", x, Feed(dtype, (), 0, 1), Feed(dtype, (), 1, 2))
+        yield Case("Where", Feed("bool", shape), x, x)
+        yield Case("Pad", x, [0] * (2 * len(shape) - 1) + [1], mode="wrap")
+        yield Case("Concat", x, x, axis=0)
+    for shape, reduction in product(((256, 1000), NARROW), ("mean", "none")):
+        scores, labels = Feed("float32", shape), Feed("int64", shape[:1], 0, shape[1])
+        for op in ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"):
+            yield Case(op, scores, labels, reduction=reduction)
+    for shape in IMAGES[1:4]:
+        x, twice = Feed("float32", shape), {"kernel_shape": [2, 2], "strides": [2, 2]}
+        yield Case("MaxUnpool", x, Feed("int64", shape, 0, 4 * np.prod(shape)), **twice)
+        yield Case("AveragePool", x, kernel_shape=[3, 3], dilations=[2, 2], pads=[2] * 4)
+        yield Case("CenterCropPad", x, [3, 3], axes=[2, 3])
+        yield Case("GridSample", x, Feed("float32", (shape[0], 4, 4, 2)), mode="cubic")
+        yield Case("Resize", x, None, np.float32([1, 1, 2, 2]), mode="cubic")
+    for dtype in FLOATS:
+        x, angles = Feed(dtype, (1, 8, 256, 64)), Feed(dtype, (1, 256, 32))
+        yield Case("RotaryEmbedding", x, angles, angles)
+        yield Case("RotaryEmbedding", x, angles, angles, interleaved=1)
+        yield Case("Dropout", x, outputs=2)
+        yield Case("STFT", Feed(dtype, (1, 16000, 1)), np.int64(160), Weights(dtype, (512,)))
+
+
 def sequences() -> Iterator[Case]:
     for (op, gates), (steps, batch, size), kind in product(
         (("RNN", 1), ("GRU", 3), ("LSTM", 4)),
@@ -297,6 +355,6 @@ FAMILIES: dict[str, Callable[[], Iterator[Case]]] = {
     family.__name__: family
     for family in (
         *(unary, binary, reductions, along_an_axis, normalisations, movement, indexing, products),
-        *(quantised, convolutions, pooling, images, sequences),
+        *(quantised, convolutions, filters, pooling, images, sequences, others),
     )
 }

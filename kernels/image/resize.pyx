@@ -12,11 +12,12 @@ from libc.stdint cimport int32_t, uint8_t
 from libc.string cimport memset
 
 from ortpy._kernels.runtime.core cimport (
-    COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, MAX_RANK, UINT8, Call, Isa, Kernel, Tensor,
+    COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, INT32, MAX_RANK, UINT8, Call, Isa, Kernel, Tensor,
     active_isa, ceil_div, checked_product, checked_sum, describe, item_size, parallel_ranges,
     round_up, set_shape, share, span,
 )
-from ortpy._kernels.tensor.reals cimport is_real, load_real, store_real
+from ortpy._kernels.tensor.elementwise cimport convert
+from ortpy._kernels.tensor.reals cimport is_real, store_real
 from ortpy._kernels.tensor.strided cimport transpose_runs
 from ortpy._kernels.image.resize_axes cimport NEAREST, ResizedAxis, Sampling
 
@@ -40,6 +41,7 @@ cdef extern from "micro/resample.h" nogil:
 cdef enum:
     ROWS_AT_ONCE = 16
     SEGMENT_BYTES = 32768  # long rows are cut up, for the cache and for the threads
+    CONVERTED = 256  # values at a time
     SHORT_ROW = 40  # values
     GROUP_BYTES = 256 << 10
     LEAST_GROUP = 16
@@ -177,29 +179,54 @@ cdef void interpolate_bytes(const Plan *plan, const Segment *segment) noexcept n
 
 cdef void interpolate_in_double(const Plan *plan, const Segment *segment) noexcept nogil:
     cdef const ResizedAxis *axis = &plan.axes[plan.last]
+    cdef int64_t inner = plan.inner, item = item_size(plan.dtype)
+    cdef int64_t count = (segment.end - segment.begin) * inner
     cdef double *blended = <double *>segment.blended
+    cdef double *resampled = blended + axis.input * inner
+    cdef double values[CONVERTED]
     cdef int64_t taps[MAX_RANK]
-    cdef int64_t low, high, i, o, tap, at
+    cdef int64_t low, high, first, i, o, tap
+    cdef const int32_t *indices
+    cdef const double *weights
     cdef const char *row
     cdef bint more = True
-    cdef double weight, total
+    cdef double weight
     low, high = elements_read(plan, segment)
     memset(taps, 0, sizeof(taps))
     memset(blended + low, 0, (high - low) * sizeof(double))
     while more:
         weight = 1
         row = source_row(plan, segment, taps, &weight)
-        if weight:
-            for i in range(low, high):
-                blended[i] += weight * load_real(row, plan.dtype, i)
+        first = low if weight else high
+        while first < high:
+            convert(values, FLOAT64, row + first * item, plan.dtype, min(high - first, CONVERTED))
+            for i in range(min(high - first, CONVERTED)):
+                blended[first + i] += weight * values[i]
+            first += CONVERTED
         more = next_taps(plan, taps)
-    for o in range(segment.begin, segment.end):
-        for i in range(plan.inner):
-            total = 0
-            for tap in range(axis.taps):
-                at = tap * axis.output + o
-                total += (<double *>axis.weights)[at] * blended[axis.indices[at] * plan.inner + i]
-            store_real(segment.row, plan.dtype, o * plan.inner + i, total)
+    memset(resampled, 0, count * sizeof(double))
+    for tap in range(axis.taps):
+        indices = axis.indices + tap * axis.output + segment.begin
+        weights = <double *>axis.weights + tap * axis.output + segment.begin
+        if inner == 1:
+            for o in range(count):
+                resampled[o] += weights[o] * blended[indices[o]]
+            continue
+        for o in range(segment.end - segment.begin):
+            for i in range(inner):
+                resampled[o * inner + i] += weights[o] * blended[indices[o] * inner + i]
+    store_reals(segment.row + segment.begin * inner * item, plan.dtype, resampled, count)
+
+
+cdef inline void store_reals(char *y, int dtype, const double *values,
+                             int64_t count) noexcept nogil:
+    cdef int64_t i
+    if dtype == INT32:  # in a loop of its own, the type is a constant
+        for i in range(count):
+            store_real(y, INT32, i, values[i])
+    else:
+        for i in range(count):
+            store_real(y, dtype, i, values[i])
 
 
 cdef void resize_segment(const Plan *plan, Segment *segment) noexcept nogil:
@@ -343,7 +370,7 @@ cdef class Resize(Kernel):
         group_planes(plan, x, y)
         plan.blend_bytes = 0
         if not plan.nearest:
-            pixels = x.shape[plan.last] + (plan.segment_pixels if plan.dtype == UINT8 else 0)
+            pixels = x.shape[plan.last] + (0 if plan.dtype == FLOAT32 else plan.segment_pixels)
             pixels *= max(plan.group, 1)
             plan.blend_bytes = round_up(pixels * plan.inner * item_size(plan.weight_type), 64)
         plan.blend_bytes += plan.group_bytes

@@ -14,7 +14,7 @@ cdef enum:
 cdef enum Access:
     DIRECT  # from its own memory
     CONSTANT  # one value, repeated in the buffer
-    TILED  # a short run, repeated in the buffer
+    TILED  # a short pattern, repeated in the buffer
     GATHERED  # copied into the buffer for each block
 
 
@@ -26,6 +26,7 @@ cdef struct Reader:
     const char *first  # where the current period's values are
     int64_t start, end  # of the current period, as positions in the output
     int64_t period, filled
+    int64_t tile  # the length of what a TILED operand repeats
     Access access
     int item, groups
     bint inner_moves
@@ -57,7 +58,7 @@ cdef inline const char *read_block(Reader *reader, int64_t position, int64_t cou
     if reader.access == DIRECT:
         return reader.first + (position - reader.start) * reader.item
     if reader.access == TILED:
-        return reader.buffer + (position - reader.start) % reader.lengths[0] * reader.item
+        return reader.buffer + (position - reader.start) % reader.tile * reader.item
     if reader.access == GATHERED:
         gather(reader, position, count)
     return reader.buffer

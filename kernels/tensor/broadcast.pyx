@@ -62,14 +62,17 @@ cdef void open_reader(Reader *reader, const Tensor *x, const Tensor *y, char *bu
         return
     group_axes(reader, x, y)
     cdef int64_t run = reader.lengths[0]
-    reader.end = 0
-    if not reader.inner_moves:
-        reader.access, reader.period, reader.filled = CONSTANT, run, min(run, fill)
-    elif run > block // 2:
+    cdef int tiled_groups = 1 if reader.inner_moves else 2  # one that stays must follow them
+    reader.end, reader.tile = 0, run
+    if not reader.inner_moves and reader.groups > 2 and run < LONG_PERIOD:
+        reader.tile *= reader.lengths[1]  # as [8, 1] is in [8192, 8, 2]
+    if (reader.inner_moves or reader.tile > run) and reader.tile <= block // 2:
+        reader.access, reader.period = TILED, reader.tile * reader.lengths[tiled_groups]
+        reader.filled = min(reader.period, block + reader.tile)
+    elif reader.inner_moves:
         reader.access, reader.period = DIRECT, run
     else:
-        reader.access, reader.period = TILED, run * reader.lengths[1]
-        reader.filled = min(reader.period, block + run)
+        reader.access, reader.period, reader.filled = CONSTANT, run, min(run, fill)
     if reader.period < min(<int64_t>LONG_PERIOD, y.size):
         reader.access, reader.period = GATHERED, y.size
 
@@ -105,13 +108,26 @@ cdef inline void repeat_item(char *target, const char *item, int size,
     else:
         memcpy(pattern, item, 8)
     pattern[1] = (<const uint64_t *>item)[1] if size == 16 else pattern[0]
-    for i in range(0, count * size - 63, 64):
+    memcpy(target, pattern, 16)
+    for i in range(16, count * size - 16, 32):
         memcpy(target + i, pattern, 16)
         memcpy(target + i + 16, pattern, 16)
-        memcpy(target + i + 32, pattern, 16)
-        memcpy(target + i + 48, pattern, 16)
-    for i in range(count * size // 64 * 64, count * size, 16):
-        memcpy(target + i, pattern, 16)
+    if count * size > 16:
+        memcpy(target + (count * size - 1) // 16 * 16, pattern, 16)
+
+
+cdef void repeat_each(char *target, const char *items, int size, int64_t count,
+                      int64_t times) noexcept nogil:
+    cdef int64_t i
+    if size == 4:  # in loops of their own, the common sizes are constants
+        for i in range(count):
+            repeat_item(target + i * times * 4, items + i * 4, 4, times)
+    elif size == 8:
+        for i in range(count):
+            repeat_item(target + i * times * 8, items + i * 8, 8, times)
+    else:
+        for i in range(count):
+            repeat_item(target + i * times * size, items + i * size, size, times)
 
 
 cdef void enter_period(Reader *reader, int64_t position) noexcept nogil:
@@ -124,8 +140,12 @@ cdef void enter_period(Reader *reader, int64_t position) noexcept nogil:
     if reader.access == CONSTANT:
         repeat_item(reader.buffer, reader.first, reader.item, reader.filled)
     elif reader.access == TILED:
-        done, wanted = reader.lengths[0] * reader.item, reader.filled * reader.item
-        memcpy(reader.buffer, reader.first, done)
+        done, wanted = reader.tile * reader.item, reader.filled * reader.item
+        if reader.inner_moves:
+            memcpy(reader.buffer, reader.first, done)
+        else:
+            repeat_each(reader.buffer, reader.first, reader.item, reader.lengths[1],
+                        reader.lengths[0])
         while done < wanted:
             memcpy(reader.buffer + done, reader.buffer, min(done, wanted - done))
             done *= 2
@@ -147,27 +167,31 @@ cdef inline void copy_run(char *target, const char *source, int64_t size) noexce
 
 
 cdef void gather(Reader *reader, int64_t position, int64_t count) noexcept nogil:
+    """Each round takes part of a run, or whole runs up to the end of the second group."""
     cdef int64_t indices[MAX_RANK]
     cdef int64_t strides[MAX_RANK]
     cdef int64_t offset = locate(reader, position, indices, strides)
-    cdef int64_t run = reader.lengths[0] - indices[0]
-    cdef int64_t skipped = indices[0] * strides[0]
+    cdef int64_t length = reader.lengths[0], skipped = indices[0], run, runs, i
     cdef char *target = reader.buffer
+    cdef const char *source
     cdef int group, item = reader.item
-    cdef Reader own = reader[0]  # which the stores below cannot alias
-    reader = &own
     while True:
-        run = min(run, count)
+        run, runs = min(length - skipped, count), 1
+        if run == length:
+            runs = reader.lengths[1] - indices[1]
+            runs = runs if runs * run <= count else count // run
+        source = reader.data + offset * item
         if reader.inner_moves:
-            copy_run(target, reader.data + offset * item, run * item)
+            for i in range(runs):
+                copy_run(target + i * run * item, source, run * item)
         else:
-            repeat_item(target, reader.data + offset * item, item, run)
-        target += run * item
-        count -= run
+            repeat_each(target, source, item, runs, run)
+        target += runs * run * item
+        count -= runs * run
         if count == 0:
             return
-        offset -= skipped
-        run, skipped = reader.lengths[0], 0
+        offset += (runs - 1) * strides[1] - skipped * strides[0]
+        indices[1], skipped = indices[1] + runs - 1, 0
         for group in range(1, reader.groups):
             indices[group] += 1
             offset += strides[group]

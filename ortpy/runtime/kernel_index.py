@@ -57,6 +57,7 @@ MODULES = {
     "Flag": "runtime.program",
     "Flatten": "tensor.views",
     "FloatWeights": "gemm.float_gemm",
+    "FoldTaps": "image.folding",
     "ForEachExpert": "gemm.experts",
     "Forest": "classical.forest",
     "Format": "gemm.integer_weights",

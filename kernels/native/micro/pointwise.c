@@ -21,11 +21,15 @@ static vf vf_fmod(vf a, vf b) {
     return rest;
 }
 
-// The square is common among exponents that are not constants, too.
+// Squares and cubes are common among exponents that are not constants, too.
 INLINE vf vf_power(vf a, vf b) {
-    const vmask is_square = vf_equal(b, vf_set(2));
-    if (!vmask_any(vf_equal(vf_select(is_square, ONE, ZERO), ZERO))) return a * a;
-    return vf_select(is_square, a * a, vf_pow(a, b));
+    const vf is_small =
+        vf_select(vf_equal(b, vf_set(2)), ONE, vf_select(vf_equal(b, vf_set(3)), ONE, ZERO));
+    const vf third = vf_select(vf_equal(b, vf_set(2)), ONE, a);
+    vf product;
+    for (int i = 0; i < LANES; i++) product[i] = (double)a[i] * a[i] * third[i];
+    if (!vmask_any(vf_equal(is_small, ZERO))) return product;
+    return vf_select(vf_equal(is_small, ZERO), vf_pow(a, b), product);
 }
 
 // pow(x, 0.5), which is not the square root for -0 and for minus infinity.

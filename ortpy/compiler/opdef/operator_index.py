@@ -327,6 +327,7 @@ FAMILIES = {
     "ortpy.FedIntegerProduct": "quantised.integer",
     "ortpy.FindCategory": "classical.features",
     "ortpy.FindLiveRows": "attention.packing",
+    "ortpy.FoldTaps": "nn.planar_conv",
     "ortpy.Forest": "classical.trees",
     "ortpy.Fused": "tensor.chains",
     "ortpy.GridPoints": "nn.warping",

@@ -301,3 +301,17 @@ def test_planar_kernel_between_channels_last_layers():
 def test_taps_that_only_meet_padding(pads, stride):
     attrs = {"pads": pads, "dilations": [4, 4], "strides": [stride] * 2}
     check_layer("Conv", rand(2, 16, 4, 3), rand(16, 16, 3, 3), 16, epilogue=False, **attrs)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "attrs"),
+    [
+        (1, {"strides": [1, 1]}),
+        (3, {"strides": [2, 1], "pads": [1, 0, 0, 2], "output_padding": [1, 0]}),
+        (20, {"dilations": [2, 3], "pads": [0, 1, 2, 3]}),
+    ],
+)
+def test_small_transposed_convolutions_are_folded(outputs, attrs):
+    x, w = rand(3, 130, 4, 9), rand(130, outputs, 4, 3)
+    _, layer, consts = check_layer("ConvTranspose", x, w, outputs, epilogue=False, **attrs)
+    assert "ortpy.FoldTaps" in steps(load(build(f"y {layer}", {"x": x}, consts=consts)))

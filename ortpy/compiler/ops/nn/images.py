@@ -46,7 +46,8 @@ def max_unpool(
         elif len(shape := output_shape.ravel().tolist()) != x.ndim or min(shape) < 0:
             raise InvalidArgument(f"output_shape must be {x.ndim} lengths, but is {shape}")
         y = np.zeros(math.prod(shape), x.dtype)
-        if (outside := (indices < 0) | (indices >= y.size)).any():
+        if indices.size and not 0 <= indices.min() <= indices.max() < y.size:
+            outside = (indices < 0) | (indices >= y.size)
             raise InvalidArgument(f"index {indices[outside][0]} is outside an output of {shape}")
         y[indices.ravel()] = x.ravel()
         return y.reshape(shape)

@@ -21,6 +21,7 @@ SHALLOW_FILTER = 32  # weights for each output, whose products cost less than tr
 LEAST_PIXELS = 16
 # These bound the planes that the planar kernel fills.
 MOST_PHASES, LONGEST_REACH = 64, 64
+MOST_PRODUCTS = 1 << 21  # of an image, that wait to be folded
 
 rules = Rules()
 # These tidy up after the rules below.
@@ -35,16 +36,23 @@ def _sizes(node: Node, index: int) -> list[int] | None:
     return sizes if len(sizes) == len(shape) == node.attrs["rank"] + 2 else None
 
 
+def _axes(node: Node, taps: list[int]) -> list[dict[str, int]] | None:
+    """The window's geometry, if the input's spatial sizes are known."""
+    sizes = (node.inputs[0].shape or ())[1:-1]
+    if len(sizes) != len(taps) or not all(isinstance(size, int) and size for size in sizes):
+        return None
+    try:
+        axes: list[dict[str, int]] = window_of(node).axes_for(sizes, taps)
+    except InvalidArgument:  # a call will say so
+        return None
+    return axes
+
+
 @rules.on("ortpy.Conv")
 def drop_taps_in_the_padding(g: Builder, node: Node) -> Results:
     """A wide dilation over a small plane leaves the outer taps nothing but zeros to read."""
     x, weights, shape = node.inputs[0], node.inputs[1], _sizes(node, 1)
-    sizes = (x.shape or ())[1:-1]
-    if not shape or len(sizes) != len(shape) - 2 or not all(type(n) is int and n for n in sizes):
-        return None
-    try:
-        axes = window_of(node).axes_for(sizes, shape[2:])
-    except InvalidArgument:  # a call will say so
+    if not shape or not (axes := _axes(node, shape[2:])):
         return None
     starts, ends, before, after = [], [], [], []
     for axis in axes:
@@ -61,6 +69,49 @@ def drop_taps_in_the_padding(g: Builder, node: Node) -> Results:
         return None
     inner = g.Slice(weights, starts, ends, list(range(2, len(shape))))
     return g.copy(node, x, inner, node.input(2), pads=before + after, auto_pad="NOTSET")
+
+
+@rules.on("ortpy.ConvTranspose")
+def multiply_then_fold(g: Builder, node: Node) -> Results:
+    """Each input pixel times all taps wastes no product on the margins or on a dilation's gaps."""
+    x, weights, bias, shape = node.inputs[0], node.inputs[1], node.input(2), _sizes(node, 1)
+    if not shape or not weights.constant or not x.dtype == weights.dtype == FLOAT32:
+        return None
+    inputs, outputs, *taps = shape
+    if node.attrs["group"] != 1 or x.shape is None or x.shape[-1] != inputs:
+        return None
+    if (bias and bias.shape != (outputs,)) or not (axes := _axes(node, taps)):
+        return None
+    if not _folding_pays(axes, inputs, outputs):
+        return None
+    columns = outputs * math.prod(taps)
+    matrix = weights.constant.derive(
+        lambda w: w.reshape(inputs, outputs, -1).swapaxes(1, 2).reshape(inputs, columns),
+        (inputs, columns),
+    )
+    y = g.op(
+        "ortpy.FoldTaps",
+        g.op("ortpy.Linear", x, matrix),
+        taps=taps,
+        result_shape=node.output.shape,
+        **{k: v for k, v in node.attrs.items() if k in (*WINDOW_ATTRIBUTES, "rank")},
+    )
+    return g.Add(y, bias) if bias else y
+
+
+def _folding_pays(axes: list[dict[str, int]], inputs: int, outputs: int) -> bool:
+    """Compares the costs of one image, counted in multiply-adds."""
+    pixels, taps = (math.prod(axis[name] for axis in axes) for name in ("input", "taps"))
+    reaches = [(axis["taps"] - 1) * axis["dilation"] // axis["stride"] for axis in axes]
+    cells = math.prod(axis["input"] + reach for axis, reach in zip(axes, reaches, strict=True))
+    if outputs <= FEW_CHANNELS:
+        otherwise = cells * inputs * (1.5 * taps * max(outputs, 2) + 10)
+    else:
+        columns = outputs * math.prod(axis["stride"] for axis in axes)
+        otherwise = cells * inputs * math.prod(reach + 1 for reach in reaches) * max(columns, 16)
+    addition = 50 if outputs < 8 else 25
+    folding = pixels * (inputs * max(taps * outputs, 16) + addition * taps * outputs)
+    return pixels * taps * outputs <= MOST_PRODUCTS and folding < 0.75 * otherwise
 
 
 @rules.on("ortpy.Conv", "ortpy.ConvTranspose")
@@ -101,18 +152,20 @@ def _wastes_lanes(node: Node, shape: list[int], is_planar: bool) -> bool:
     """Whether vectors over the pixels beat those over the output channels."""
     group, taps = node.attrs["group"], math.prod(shape[2:])
     outputs, inputs = shape[:2]
-    if node.op == "ortpy.ConvTranspose":
-        outputs, inputs = inputs * group, outputs
-    elif group != 1:  # the depthwise kernel fills its vectors with neighbouring pixels
-        return False
-    if outputs <= FEW_CHANNELS:
-        # Channels-last rows that are read only once cost as much to transpose as to multiply.
-        return is_planar or taps > 1 or inputs <= 4 * FEW_CHANNELS
     stays_planar = all(
         use.op == "Transpose" and channels_first_perm(use.output) for use in node.output.uses
     )
+    if node.op == "ortpy.ConvTranspose":
+        outputs, inputs = inputs * group, outputs
+        if group > 1 and outputs > FEW_CHANNELS:  # a kernel of its own takes one channel a group
+            return inputs + outputs > 2 * group and outputs <= 2 * FEW_CHANNELS * group
+    elif group != 1:  # the depthwise kernel fills its vectors with neighbouring pixels
+        return is_planar and stays_planar and taps == inputs == 1
+    if outputs <= FEW_CHANNELS:
+        # Channels-last rows that are read only once cost as much to transpose as to multiply.
+        return is_planar or taps > 1 or inputs <= 4 * FEW_CHANNELS
     is_light = inputs * taps <= SHALLOW_FILTER or outputs <= 2 * FEW_CHANNELS
-    return (is_planar or inputs == 1) and stays_planar and is_light and group == 1
+    return (is_planar or inputs == 1) and stays_planar and is_light
 
 
 @rules.on("ortpy.MaxPool")
