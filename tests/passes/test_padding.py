@@ -199,6 +199,50 @@ def test_dynamic_quantisation_sees_the_padding_unless_told_otherwise():
     assert_same(skipping(model).run(None, text)[0], load(model).run(None, alone)[0])
 
 
+def with_quantised_attention(ending, form):
+    """Both operands of each of attention's two products are quantised."""
+
+    def product(y, a, b):
+        if form == "static":
+            pairs = (
+                f"{x}u = QuantizeLinear({x}, {step}, point)"
+                for x, step in ((a, "fine"), (b, "coarse"))
+            )
+            return f"""{" ".join(pairs)} {a}d = DequantizeLinear({a}u, fine, point)
+                {b}d = DequantizeLinear({b}u, coarse, point) {y} = MatMul({a}d, {b}d)"""
+        return f"""
+            {a}u, {a}s, {a}z = DynamicQuantizeLinear({a})
+            {b}u, {b}s, {b}z = DynamicQuantizeLinear({b})
+            {y}i = MatMulInteger({a}u, {b}u, {a}z, {b}z) {y}f = Cast<to = 1>({y}i)
+            {y}s = Mul({a}s, {b}s) {y} = Mul({y}f, {y}s)"""
+
+    body = encoder(ending)
+    for layer in "01":
+        for names in (("scores", "qh", "kt"), ("mixed", "p", "vh")):
+            y, a, b = (name + layer for name in names)
+            body = body.replace(f"{y} = MatMul({a}, {b})", product(y, a, b))
+    steps = {"fine": f32(1 / 64), "coarse": f32(1 / 16), "point": np.uint8(128)}
+    return model_of(body, consts=CONSTANTS | steps)
+
+
+@pytest.mark.parametrize("ending", ["first token", "mean"])
+def test_rows_around_statically_quantised_attention_are_packed(ending):
+    model = with_quantised_attention(ending, "static")
+    session, plain = load(model), load(model, optimise=False)
+    for feeds in BATCHES[:-1]:
+        assert_same(session.run(None, feeds)[0], plain.run(None, feeds)[0], tol=2e-3)
+    assert rows_computed(session, RIGHT) == 13
+
+
+def test_rows_around_dynamically_quantised_attention_are_packed_on_request():
+    model = with_quantised_attention("mean", "dynamic")
+    sessions = skipping(model), load(model)
+    assert [rows_computed(session, RIGHT) for session in sessions] == [13, 27]
+    (exact,) = onnxruntime_answer(model_of(encoder("mean")), RIGHT)
+    skipped, whole = (np.linalg.norm(session.run(None, RIGHT)[0] - exact) for session in sessions)
+    assert skipped < 2 * whole  # the ranges differ, but the quantisation is no coarser
+
+
 def is_skipping(session):
     return not session.run(None, RIGHT)[0][0, -1].any()
 

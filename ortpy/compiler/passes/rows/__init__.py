@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ortpy.compiler.graph.ir import Graph, Node
-from ortpy.compiler.passes.rows.tokens import SELECTIONS, tokens_behind
+from ortpy.compiler.passes.rows.tokens import QUANTISERS, SELECTIONS, keys_source, tokens_behind
 
 
 def leave_out_rows(graph: Graph, skip_padding: bool, simplify: Callable[[Graph], None]) -> None:
@@ -43,9 +43,10 @@ def _may_skip_keys(graph: Graph, skip_padding: bool) -> list[Node]:
     masked = [
         node
         for node in graph.nodes
-        if node.op == "ortpy.Attention" and any(x and not x.constant for x in node.inputs[3:6])
+        if (node.op == "ortpy.Attention" and any(x and not x.constant for x in node.inputs[3:6]))
+        or (node.op == "Softmax" and any(use.op in QUANTISERS for use in node.output.uses))
     ]
-    sources = {node: source for node in masked if (source := tokens_behind(node.inputs[1]))}
+    sources = {node: source for node in masked if (source := keys_source(node))}
     shown = set() if skip_padding or not sources else _shown_steps(graph)
     return [
         node

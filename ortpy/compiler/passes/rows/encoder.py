@@ -6,12 +6,13 @@ These are row-wise steps, and attention, in which rows meet only within their ow
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ortpy.compiler.graph.ir import Graph, Node, Value
 from ortpy.compiler.opdef.infer import operator_of
 from ortpy.compiler.opdef.sizes import same_size
-from ortpy.compiler.ops.attention.standard import ATTENTION, MASKS, RELATIVE_BIAS, ROTARY
+from ortpy.compiler.ops.attention.standard import ATTENTION, MASKS, RELATIVE_BIAS, ROTARY, Mask
 from ortpy.compiler.passes.rows.axes import sources_of
 from ortpy.compiler.passes.rows.layouts import (
     BATCH,
@@ -23,6 +24,7 @@ from ortpy.compiler.passes.rows.layouts import (
     is_plain,
     reshaped,
 )
+from ortpy.compiler.passes.rows.unfused import Unfused, unfused_attention
 
 
 class Side(NamedTuple):
@@ -32,13 +34,24 @@ class Side(NamedTuple):
     layout: Layout  # of the reader's output
 
 
+class Attending(NamedTuple):
+    """What decides which keys an attention's queries see."""
+
+    query: Value
+    key: Value
+    masks: Sequence[Mask]
+    is_causal: bool = False
+    zeroes_hidden_rows: bool = False
+
+
 class Encoder:
     """`tokens` is packed, `steps` run on the result, and any other reader of theirs is an exit."""
 
     def __init__(self, graph: Graph, projected: Value, layout: Layout, skip_padding: bool) -> None:
         self.skip_padding = skip_padding
         self.steps: list[Node] = []
-        self.attentions: list[Node] = []
+        self.attentions: dict[Node, Attending] = {}  # by the fused step, or else the Softmax
+        self.unfused: list[Unfused] = []
         self.sides: dict[Node, list[Side]] = {}
         self.targets: dict[Node, list[Any]] = {}  # the shapes that Reshapes and Expands ask for
         self.size_readers: list[Node] = []  # Shapes that can be read off `tokens` instead
@@ -50,7 +63,11 @@ class Encoder:
         shape: Any = self.tokens.shape
         self.sizes = {name: shape[axis_of(layout, name)] for name in (BATCH, POSITION)}
 
-        before_attention, attended = _operand_sources(graph), set[Value]()
+        softmaxes = (node for node in graph.nodes if node.op == "Softmax")
+        unfused = {
+            x.mixing: x for node in softmaxes if (x := unfused_attention(node, skip_padding))
+        }
+        before_attention, attended = _operand_sources(graph, unfused.keys()), set[Value]()
         for node in graph.nodes:
             follows_attention = not attended.isdisjoint(node.inputs)
             if node in before_attention:
@@ -62,6 +79,9 @@ class Encoder:
                 may_join = follows_attention and self.masking_operand(node) is None
             if node.op == "Shape" and self._reads_known_sizes(node):
                 self.size_readers.append(node)
+            elif node in unfused and self._join_unfused(unfused[node]):
+                self.late.add(node.output)
+                attended.update(self.layouts.keys() & node.outputs)
             elif may_join and self._join(node):
                 self.steps.append(node)
                 self.late.update(node.outputs)
@@ -72,7 +92,9 @@ class Encoder:
 
     def exits(self) -> list[tuple[Value, Node]]:
         inside = {*self.steps, *self.size_readers}
-        values = (x for step in self.steps for x in step.outputs)
+        values = (
+            x for step in (*self.steps, *(x.mixing for x in self.unfused)) for x in step.outputs
+        )
         packed = (x for x in values if x in self.layouts or x in self.biases)
         return [(x, use) for x in packed for use in x.uses if use not in inside]
 
@@ -155,17 +177,36 @@ class Encoder:
     def _join_attention(self, node: Node) -> bool:
         """Its queries are packed too, or else are a few rows of each sequence or another text's."""
         query, key, value = node.inputs[:3]
+        if len(node.inputs) > MASKS.stop or node.attrs["left"] >= 0:
+            return False
+        if node.attrs["right"] > (0 if query in self.layouts else -1):
+            return False
+        rules = zip(node.inputs[MASKS], node.attrs["mask_rules"], strict=False)
+        masks = [Mask(x, *rule) for x, rule in rules if x and x not in self.biases]
+        is_causal, zeroes = node.attrs["right"] == 0, node.attrs["zeroed_rows"] != "none"
+        return self._attends(
+            node, Attending(query, key, masks, is_causal, zeroes), value, node.output
+        )
+
+    def _join_unfused(self, found: Unfused) -> bool:
+        (query, key), value = found.scores.inputs[:2], found.mixing.inputs[1]
+        attending, output = Attending(query, key, found.masks), found.mixing.output
+        if self.tokens in (query, key, value) or not is_plain(self.layouts.get(key, {})):
+            return False
+        if joins := self._attends(found.softmax, attending, value, output):
+            self.unfused.append(found)
+        return joins
+
+    def _attends(self, node: Node, attending: Attending, value: Value, output: Value) -> bool:
+        query, key, masks = attending.query, attending.key, [x.value for x in attending.masks]
         heads, is_packed = self.folded_heads(key, -1), query in self.layouts
-        if not heads or heads != self.folded_heads(value, -2) or len(node.inputs) > MASKS.stop:
+        if not heads or heads != self.folded_heads(value, -2):
             return False
-        if (is_packed and heads != self.folded_heads(query, -2)) or node.attrs["left"] >= 0:
+        if is_packed and heads != self.folded_heads(query, -2):
             return False
-        if node.attrs["right"] > (0 if is_packed else -1):
-            return False
-        masks = [x for x in node.inputs[MASKS] if x and x not in self.biases]
         if not masks or not self.late.isdisjoint(masks) or any(x in self.layouts for x in masks):
             return False
-        rank = node.output.rank or 0
+        rank = output.rank or 0
         # Masks are paired head by head, so the heads must lie along one axis.
         has_one_head_axis = rank - 3 + (heads > 1) <= 1 or len(masks) == 1
         if not has_one_head_axis or any(x.rank != rank for x in (query, key, value)):
@@ -173,8 +214,8 @@ class Encoder:
         if any(mask.rank is None or mask.rank > rank for mask in masks):
             return False
         if is_packed:
-            self.layouts[node.output] = self.layouts[query]
-        self.attentions.append(node)
+            self.layouts[output] = self.layouts[query]
+        self.attentions[node] = attending
         return True
 
     def _join_bias(self, node: Node) -> bool:
@@ -187,9 +228,9 @@ class Encoder:
         return True
 
 
-def _operand_sources(graph: Graph) -> set[Node]:
+def _operand_sources(graph: Graph, unfused: Iterable[Node]) -> set[Node]:
     """The attentions, and the steps that lead to their queries, keys, values or biases."""
-    found = set[Node]()
+    found = set(unfused)
     for node in reversed(graph.nodes):
         if node.op in (ATTENTION, RELATIVE_BIAS) or any(
             use in found and use.op != "Shape" and (use.op != ATTENTION or x in use.inputs[:3])

@@ -23,10 +23,10 @@ from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.infer import infer
 from ortpy.compiler.opdef.sizes import same_size, slice_bounds
 from ortpy.compiler.ops.attention.packing import Role
-from ortpy.compiler.ops.attention.standard import ATTENTION, MASKS, RELATIVE_BIAS, ROWS, length_of
+from ortpy.compiler.ops.attention.standard import ATTENTION, RELATIVE_BIAS, ROWS, length_of
 from ortpy.compiler.passes.attention.absorb_views import sliced
 from ortpy.compiler.passes.rewrite import Rules, rewrite
-from ortpy.compiler.passes.rows.encoder import Encoder, Side
+from ortpy.compiler.passes.rows.encoder import Attending, Encoder, Side
 from ortpy.compiler.passes.rows.layouts import (
     BATCH,
     POSITION,
@@ -37,7 +37,7 @@ from ortpy.compiler.passes.rows.layouts import (
     is_flat,
     is_plain,
 )
-from ortpy.compiler.passes.rows.tokens import SELECTIONS, tokens_behind
+from ortpy.compiler.passes.rows.tokens import SELECTIONS, keys_source
 
 BATCH_FIRST: Layout = {0: (BATCH,), 1: (POSITION,)}
 BATCH_SECOND: Layout = {0: (POSITION,), 1: (BATCH,)}
@@ -48,7 +48,7 @@ Operand = tuple[Value, Role]
 def pack_padded_batches(graph: Graph, attentions: Sequence[Node], skip_padding: bool) -> None:
     covered = set[Node]()
     for attention in attentions:
-        tokens = None if attention in covered else tokens_behind(attention.inputs[1])
+        tokens = None if attention in covered else keys_source(attention)
         for layout in (BATCH_FIRST, BATCH_SECOND) if tokens else ():
             assert tokens is not None
             encoder = Encoder(graph, tokens, layout, skip_padding)
@@ -59,7 +59,7 @@ def pack_padded_batches(graph: Graph, attentions: Sequence[Node], skip_padding: 
 
 
 def _pack(graph: Graph, encoder: Encoder) -> None:
-    g, exits = Builder(encoder.attentions[0].origins[:1]), encoder.exits()
+    g, exits = Builder(next(iter(encoder.attentions)).origins[:1]), encoder.exits()
     reads = [_read_rows(g, encoder, x, use, graph) for x, use in exits]
     if encoder.sizes[POSITION] == 1 or None in reads:
         for node in g.nodes:
@@ -75,7 +75,7 @@ def _pack(graph: Graph, encoder: Encoder) -> None:
     }
     tokens = encoder.tokens, Role("tokens", *_axes(encoder.layouts[encoder.tokens]))
     operands = [*dict.fromkeys([tokens, *sides.values(), *(x for r in reads for x in r or ())])]
-    for masks in dict.fromkeys(_masks(g, encoder, node) for node in encoder.attentions):
+    for masks in dict.fromkeys(_masks(g, encoder, x) for x in encoder.attentions.values()):
         operands += masks
     rows = g.op(
         "ortpy.FindLiveRows",
@@ -84,18 +84,27 @@ def _pack(graph: Graph, encoder: Encoder) -> None:
         shows_padding=any(use is graph.sink for _, use in exits),
     )
     packed = {
-        (x, role): g.op("ortpy.PackRows", x, rows, batch_axis=role.batch_axis, axis=role.axis)
+        (x, role): _packed(g, x, role.batch_axis, role.axis, rows)
         for x, role in (tokens, *sides.values())
     }
+    results = (x.mixing.output for x in encoder.unfused if x.mixing.output in encoder.layouts)
+    repacked = {x: _packed(g, x, *_axes(encoder.layouts[x]), rows) for x in results}
     for x, use in exits:
-        _unpack(g, x, encoder.layouts[x], use, rows, is_output=use is graph.sink)
+        if x not in repacked:
+            _unpack(g, x, encoder.layouts[x], use, rows, is_output=use is graph.sink)
     for node in encoder.steps:
-        inputs = [packed[tokens] if x is encoder.tokens else x for x in node.inputs]
+        inputs = [
+            packed[tokens] if x is encoder.tokens else repacked.get(x, x) for x in node.inputs
+        ]
         for side in encoder.sides.get(node, ()):
             inputs[side.place] = packed[sides[node, side.place]]
         _rewire(g, encoder, node, inputs, packed[tokens], rows)
     graph.nodes = _in_running_order([*graph.nodes, *g.nodes])
     rewrite(graph, Rules())  # drops what computed the old targets
+
+
+def _packed(g: Builder, x: Value, batch_axis: int, axis: int, rows: Value) -> Value:
+    return g.op("ortpy.PackRows", x, rows, batch_axis=batch_axis, axis=axis)
 
 
 def _axes(layout: Layout) -> tuple[int, int]:
@@ -124,8 +133,9 @@ def _read_rows(
     if layout is None or not (is_plain(layout) or is_flat(layout)):
         return None
     if reader is graph.sink:
-        return [] if encoder.skip_padding else None
-    if reader.op == "Shape":
+        is_unfused = any(x is found.mixing.output for found in encoder.unfused)
+        return [] if encoder.skip_padding and not is_unfused else None
+    if reader.op == "Shape" or any(reader in (y.scores, y.mixing) for y in encoder.unfused):
         return []
     if other := encoder.masking_operand(reader):
         is_else = reader.op == "Where" and reader.inputs[2] is x
@@ -192,23 +202,21 @@ def _shape(g: Builder, encoder: Encoder, tokens: Value, axes: Iterable[Sequence[
     return g.Concat(*parts, axis=0) if len(parts) > 1 else parts[0]
 
 
-def _masks(g: Builder, encoder: Encoder, attention: Node) -> tuple[Operand, ...]:
-    query, key = attention.inputs[:2]
-    heads, found = encoder.folded_heads(key, -1), list[Operand]()
-    for mask, rule in zip(attention.inputs[MASKS], attention.attrs["mask_rules"], strict=False):
-        if mask is None or mask in encoder.biases:
-            continue
-        source, rank = _without_repeats(g, mask, key.rank, heads)
+def _masks(g: Builder, encoder: Encoder, attention: Attending) -> tuple[Operand, ...]:
+    key, found = attention.key, list[Operand]()
+    heads = encoder.folded_heads(key, -1)
+    for mask in attention.masks:
+        source, rank = _without_repeats(g, mask.value, key.rank or 0, heads)
         role = Role(
             "further mask" if found else "mask",
             batch_axis=0 if source.rank == rank else -1,
-            keeps=rule[0],
-            replaces=rule[1],
-            fill=rule[2],
+            keeps=mask.keeps,
+            replaces=mask.replaces,
+            fill=mask.fill,
             folded_heads=heads if rank == key.rank else 1,
-            has_packed_queries=query in encoder.layouts,
-            is_causal=attention.attrs["right"] == 0,
-            zeroes_hidden_rows=attention.attrs["zeroed_rows"] != "none",
+            has_packed_queries=attention.query in encoder.layouts,
+            is_causal=attention.is_causal,
+            zeroes_hidden_rows=attention.zeroes_hidden_rows,
         )
         found.append((source, role))
     return tuple(found)

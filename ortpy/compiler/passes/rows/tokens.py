@@ -33,3 +33,8 @@ def tokens_behind(operand: Value) -> Value | None:
         is_projected = is_projected or is_projection(node)
         operand = next((x for x in node.inputs if x and x.constant is None), operand)
     return None
+
+
+def keys_source(attention: Node) -> Value | None:
+    """The tokens behind an ortpy.Attention's keys. For a Softmax, the queries' stand in."""
+    return tokens_behind(attention.inputs[attention.op != "Softmax"])
