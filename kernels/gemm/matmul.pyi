@@ -1,3 +1,7 @@
+from typing import Any
+
+from numpy.typing import NDArray
+
 from ortpy._kernels.gemm.float_gemm import FloatWeights
 from ortpy._kernels.runtime.core import Kernel
 
@@ -13,3 +17,5 @@ class ToBfloat16(Kernel): ...
 
 class MatMul(Kernel):
     def __init__(self, transposes_b: bool = False) -> None: ...
+
+def bfloat16_bits(array: NDArray[Any]) -> NDArray[Any]: ...

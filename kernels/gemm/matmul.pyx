@@ -13,6 +13,8 @@ from ortpy._kernels.gemm.float_gemm cimport (
 )
 from ortpy._kernels.gemm.unpacked cimport is_better_unpacked, unpacked
 
+import numpy as np
+
 from ortpy._kernels import errors
 
 
@@ -144,6 +146,17 @@ cdef class ToBfloat16(Kernel):
     cdef int run(self, Call *call) except -1 nogil:
         parallel_ranges(call, call.outputs[0].size, 0.1, round_range, call)
         return 0
+
+
+def bfloat16_bits(array):
+    """As ToBfloat16 rounds, in uint16: importing ml_dtypes can take longer than a whole load."""
+    values = np.ascontiguousarray(array, np.float32)
+    bits = np.empty(values.shape, np.uint16)
+    cdef size_t source = values.ctypes.data, target = bits.ctypes.data
+    cdef int64_t count = values.size
+    with nogil:
+        round_to_bfloat16(<void *>target, <float *>source, count)
+    return bits
 
 
 cdef void round_range(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:

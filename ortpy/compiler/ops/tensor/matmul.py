@@ -72,13 +72,13 @@ def float_weights(
 
 def _bfloat16_pairs(matrices: Constant, taps: int) -> Constant:
     """Two channels to a 32-bit word, as the packer moves them. Rows run over (channel, tap)."""
+    from ortpy._kernels.gemm.matmul import bfloat16_bits
+
     *groups, depth, columns = matrices.shape
 
     def pair(values: Array) -> Array:
-        # By hand, because importing ml_dtypes can take longer than the rest of a load.
-        bits = np.where(np.isnan(values), np.float32(np.nan), values).view(np.uint32)
-        halves = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).reshape(-1, 2, taps, columns)
-        words = halves[:, 0] | halves[:, 1] << 16
+        halves = bfloat16_bits(values).reshape(-1, 2, taps, columns)
+        words = np.stack([halves[:, 0], halves[:, 1]], axis=-1)
         return words.view(np.float32).reshape(*groups, depth // 2, columns)
 
     return matrices.derive(pair, (*groups, depth // 2, columns))
