@@ -5,7 +5,13 @@
 #pragma once
 #include "attention_rows.h"
 
-enum { FEW_ROWS = LANES == 16 ? 8 : LANES - 2, ROWS_TOGETHER = REGISTERS / 8, KEYS_TOGETHER = 4 };
+enum {
+    FEW_ROWS = LANES == 16 ? 8 : LANES - 2,
+    ROWS_TOGETHER = REGISTERS == 32 ? 4
+    : LANES == 8                    ? 3
+                                    : 2,
+    KEYS_TOGETHER = 4
+};
 
 #define FOUR_LANES(F, first, odd) \
     F(first, odd), F(first + 1, odd), F(first + 2, odd), F(first + 3, odd)
@@ -135,10 +141,10 @@ INLINE void mix_rows(const int rows, const int format, const StoredRows *s, cons
 #undef EACH_ROW
 #undef EACH_KEY
 
-#define FOR_ROWS(function, rows, ...)                                   \
-    if (rows == 1) function(1, __VA_ARGS__);                            \
-    else if (rows == 2 || ROWS_TOGETHER == 2) function(2, __VA_ARGS__); \
-    else if (rows == 3) function(ROWS_TOGETHER - 1, __VA_ARGS__);       \
+#define FOR_ROWS(function, rows, ...)                                                           \
+    if (rows == 1) function(1, __VA_ARGS__);                                                    \
+    else if (rows == 2 || ROWS_TOGETHER == 2) function(2, __VA_ARGS__);                         \
+    else if (rows == 3 || ROWS_TOGETHER == 3) function(ROWS_TOGETHER < 3 ? 2 : 3, __VA_ARGS__); \
     else function(ROWS_TOGETHER, __VA_ARGS__)
 #define FOR_ROWS_AND_FORMAT(function, rows, stored, ...)               \
     if (stored->format == STORED_FLOAT16) {                            \
@@ -205,6 +211,8 @@ static void attend_few(const AttentionBlock *block, float *scratch) {
     const int64_t depth = block->value_depth, padded = (depth + LANES - 1) / LANES * LANES;
     float *scores = scratch, *sums = scratch + FEW_ROWS * ATTENTION_KEYS, carries[FEW_ROWS];
     float *space = widening_space(block, scratch);
+    const int passes = (block->rows + ROWS_TOGETHER - 1) / ROWS_TOGETHER;
+    const int together = (block->rows + passes - 1) / passes;
     Softmax softmax;
     start_softmax(&softmax, block, block->rows);
     memset(sums, 0, block->rows * padded * sizeof(float));
@@ -214,17 +222,17 @@ static void attend_few(const AttentionBlock *block, float *scratch) {
         if (active < 0) continue;
         const StoredRows keys = stored_rows(block->keys, block->key_format, block->key_stride,
                                             block->depth, key, count, space);
-        for (int row = 0; row < block->rows; row += ROWS_TOGETHER)
-            score_some(least(block->rows - row, ROWS_TOGETHER), &keys, block->queries + row,
+        for (int row = 0; row < block->rows; row += together)
+            score_some(least(block->rows - row, together), &keys, block->queries + row,
                        scores + row * ATTENTION_KEYS);
         for (int row = 0; row < block->rows; row++)
             carries[row] =
                 weigh_row(block, row, key, count, active, &softmax, scores + row * ATTENTION_KEYS);
         const StoredRows values = stored_rows(block->values, block->value_format,
                                               block->value_stride, depth, key, count, space);
-        for (int row = 0; row < block->rows; row += ROWS_TOGETHER)
-            mix_some(least(block->rows - row, ROWS_TOGETHER), &values,
-                     scores + row * ATTENTION_KEYS, carries + row, sums + row * padded, padded);
+        for (int row = 0; row < block->rows; row += together)
+            mix_some(least(block->rows - row, together), &values, scores + row * ATTENTION_KEYS,
+                     carries + row, sums + row * padded, padded);
     }
     for (int row = 0; row < block->rows; row++, sums += padded) {
         float share = 1.0f / softmax.totals[row];
