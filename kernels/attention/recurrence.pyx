@@ -45,6 +45,9 @@ cdef enum:
 
 cdef enum:
     CHANNELS_TOGETHER = 512
+    # Over several tokens, this many of a state's columns at a time stay in the first cache.
+    STRIP_COLUMNS = 64
+    TOKENS_WORTH_STRIPS = 4
 
 
 cdef inline const float *floats_or_null(const Call *call, int index) noexcept nogil:
@@ -76,7 +79,7 @@ cdef int refuse_shape(const Tensor *tensor, int rank, const int64_t *shape,
 cdef struct Recurrence:
     const Call *call
     LinearStep step
-    int64_t sequences, query_heads, key_heads, heads, rate_heads, kept, update_bytes
+    int64_t sequences, query_heads, key_heads, heads, rate_heads, kept, worker_bytes
     const int64_t *bounds  # where each sequence starts among all tokens, and where the last ends
     bint by_value
     int records
@@ -129,15 +132,15 @@ cdef class LinearAttention(Kernel):
             shape_like(call.outputs[2], value)
         shape[:] = [value.shape[0], value.shape[1], r.heads * r.step.query_count, values, 0]
         set_shape(call.outputs[0], FLOAT32, 4, shape)
-        r.update_bytes = round_up(values * sizeof(float), 64)
-        call.scratch_size = checked_sum(checked_product(r.update_bytes, call.threads),
+        r.worker_bytes = round_up(checked_sum(checked_product(keys, STRIP_COLUMNS), values) * 4, 64)
+        call.scratch_size = checked_sum(checked_product(r.worker_bytes, call.threads),
                                         checked_product(r.sequences + 1, sizeof(int64_t)))
         return 0
 
     cdef int run(self, Call *call) except -1 nogil:
         cdef Recurrence *r = <Recurrence *>call.plan
         cdef const Tensor *given = optional_input(call, BOUNDS)
-        cdef int64_t *bounds = <int64_t *>(call.scratch + r.update_bytes * call.threads)
+        cdef int64_t *bounds = <int64_t *>(call.scratch + r.worker_bytes * call.threads)
         cdef int64_t i, tokens = call.inputs[VALUE].shape[1]
         for i in range(r.sequences + 1):
             bounds[i] = i * tokens if given == NULL else (<const int64_t *>given.data)[i]
@@ -188,44 +191,72 @@ cdef int measure_heads(Recurrence *r, const Call *call) except -1 nogil:
 
 cdef void recur(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
     cdef const Recurrence *r = <const Recurrence *>context
-    cdef const Call *call = r.call
     cdef LinearStep s = r.step
-    cdef const float *past = floats_or_null(call, STATE)
+    cdef const float *past = floats_or_null(r.call, STATE)
+    cdef float *strip = <float *>(r.call.scratch + worker * r.worker_bytes)
+    cdef float *state
+    cdef int64_t width = s.value_size, size = s.key_size * width, index, tokens, column
+    cdef bint has_strips = not r.by_value and not r.records and s.query_count == 1
+    s.update = strip + s.key_size * STRIP_COLUMNS
+    for index in range(begin, end):
+        state = <float *>r.call.outputs[1].data + index * size
+        tokens = r.bounds[index // r.heads + 1] - r.bounds[index // r.heads]
+        if past == NULL:
+            memset(state, 0, size * sizeof(float))
+        s.past, s.state = past + index * size if past != NULL else state, state
+        if tokens == 0 and s.past != state:
+            memcpy(state, s.past, size * sizeof(float))
+        elif has_strips and tokens >= TOKENS_WORTH_STRIPS:
+            for column in range(ceil_div(width, STRIP_COLUMNS)):
+                run_strip(r, s, index, column * STRIP_COLUMNS, strip)
+        else:
+            run_tokens(r, s, index, 0)
+
+
+cdef void run_strip(const Recurrence *r, LinearStep s, int64_t index, int64_t column,
+                    float *strip) noexcept nogil:
+    cdef int64_t i, width = s.value_size, count = min(width - column, <int64_t>STRIP_COLUMNS)
+    cdef float *state = s.state
+    for i in range(s.key_size):
+        memcpy(strip + i * count, s.past + i * width + column, count * sizeof(float))
+    s.past, s.state, s.value_size = strip, strip, count
+    run_tokens(r, s, index, column)
+    for i in range(s.key_size):
+        memcpy(state + i * width + column, strip + i * count, count * sizeof(float))
+
+
+# One head of one sequence, for the values from `column` on.
+cdef void run_tokens(const Recurrence *r, LinearStep s, int64_t index,
+                     int64_t column) noexcept nogil:
+    cdef const Call *call = r.call
     cdef const float *decay = floats_or_null(call, DECAY)
     cdef const float *rate = floats_or_null(call, RATE)
     cdef float *recorded = <float *>call.outputs[2].data if r.records else NULL
-    cdef int64_t size = s.key_size * s.value_size, index, head, last, token, row, slot
+    cdef int64_t sequence = index // r.heads, head = index % r.heads, width = r.step.value_size
+    cdef int64_t size = s.key_size * width, last = r.bounds[sequence + 1], token, row, slot
     cdef float no_decay = 1
-    s.decay, s.rate, s.update = &no_decay, 1, <float *>(call.scratch + worker * r.update_bytes)
-    for index in range(begin, end):
-        head, last = index % r.heads, r.bounds[index // r.heads + 1]
-        s.state = <float *>call.outputs[1].data + index * size
-        s.past = past + index * size if past != NULL else s.state
-        if past == NULL:
-            memset(s.state, 0, size * sizeof(float))
-        for token in range(r.bounds[index // r.heads], last):
-            row = token * r.heads + head
-            s.queries = floats_or_null(call, QUERY)
-            s.queries += matching_row(row, r.heads, r.query_heads) * s.key_size
-            s.key = floats_or_null(call, KEY) + matching_row(row, r.heads, r.key_heads) * s.key_size
-            s.value = floats_or_null(call, VALUE) + row * s.value_size
-            s.outputs = <float *>call.outputs[0].data + row * s.query_count * s.value_size
-            if decay != NULL:
-                s.decay = decay + row * (s.key_size if s.decay_step else 1)
-            if rate != NULL:
-                s.rate = rate[matching_row(row, r.heads, r.rate_heads)]
-            if r.records == UPDATES:
-                s.update = recorded + row * s.value_size
-            if r.by_value:
-                ops.step_by_value(&s)
-            else:
-                ops.step_by_key(&s)
-            s.past, slot = s.state, r.kept - (last - token)
-            if r.records == STATES and slot >= 0:
-                memcpy(recorded + ((index // r.heads * r.kept + slot) * r.heads + head) * size,
-                       s.state, size * sizeof(float))
-        if s.past != s.state:  # the sequence has no tokens
-            memcpy(s.state, s.past, size * sizeof(float))
+    s.decay, s.rate = &no_decay, 1
+    for token in range(r.bounds[sequence], last):
+        row = token * r.heads + head
+        s.queries = floats_or_null(call, QUERY)
+        s.queries += matching_row(row, r.heads, r.query_heads) * s.key_size
+        s.key = floats_or_null(call, KEY) + matching_row(row, r.heads, r.key_heads) * s.key_size
+        s.value = floats_or_null(call, VALUE) + row * width + column
+        s.outputs = <float *>call.outputs[0].data + row * s.query_count * width + column
+        if decay != NULL:
+            s.decay = decay + row * (s.key_size if s.decay_step else 1)
+        if rate != NULL:
+            s.rate = rate[matching_row(row, r.heads, r.rate_heads)]
+        if r.records == UPDATES:
+            s.update = recorded + row * width
+        if r.by_value:
+            ops.step_by_value(&s)
+        else:
+            ops.step_by_key(&s)
+        s.past, slot = s.state, r.kept - (last - token)
+        if r.records == STATES and slot >= 0:
+            memcpy(recorded + ((sequence * r.kept + slot) * r.heads + head) * size, s.state,
+                   size * sizeof(float))
 
 
 # The first row of an operand with `others` heads that belongs to this row of one with `heads`.

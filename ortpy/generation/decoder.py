@@ -198,7 +198,9 @@ class Sequence:
         if is_prompt:
             states.checkpoint()
         for start in range(0, len(tokens), piece):
-            logits = states.advance(tokens[start : start + piece])
+            logits = states.advance(
+                tokens[start : start + piece], max(len(tokens) - start - piece, 0)
+            )
         if is_prompt:
             states.checkpoint()
         return logits

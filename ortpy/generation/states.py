@@ -48,12 +48,14 @@ class States:
                 self.arrays[index] = _enlarged(old, role.axis, wanted)
         self.capacity = capacity
 
-    def advance(self, tokens: Sequence[int]) -> Array:
+    def advance(self, tokens: Sequence[int], still_to_come: int = 0) -> Array:
         """Runs the model on the next tokens, for which there must be room. Returns the logits."""
         end = self.furthest = self.length + len(tokens)
         arguments: list[Any] = [None] * len(self.roles)
         for index in self.others:
-            arguments[index] = _make_input(self.roles[index], tokens, self.length, end)
+            arguments[index] = _make_input(
+                self.roles[index], tokens, self.length, end + still_to_come
+            )
         for index in self.carried:
             arguments[index] = self.arrays[index]
         for index in self.caches:
@@ -106,8 +108,8 @@ def _enlarged(cache: Array, axis: int, capacity: int) -> Array:
     return larger
 
 
-def _make_input(role: Role, tokens: Sequence[int], start: int, end: int) -> Array:
-    dtype, leading = numpy_type(role.dtype), role.shape[:-1]
+def _make_input(role: Role, tokens: Sequence[int], start: int, final: int) -> Array:
+    dtype, leading, end = numpy_type(role.dtype), role.shape[:-1], start + len(tokens)
     if role.kind == Kind.TOKENS:
         return np.array(tokens, dtype).reshape(*leading, -1)
     if role.kind == Kind.POSITIONS:
@@ -123,5 +125,6 @@ def _make_input(role: Role, tokens: Sequence[int], start: int, end: int) -> Arra
         Kind.PAST_LENGTH: start,
         Kind.LAST_POSITION: end - 1,
         Kind.TOTAL_LENGTH: end,
+        Kind.FINAL_LENGTH: final,
     }
     return np.full(role.shape, lengths[role.kind], dtype)

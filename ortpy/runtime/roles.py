@@ -13,6 +13,7 @@ class Kind(StrEnum):
     PAST_LENGTH = "past length"
     LAST_POSITION = "last position"
     TOTAL_LENGTH = "total length"
+    FINAL_LENGTH = "final length"  # once all the pieces of a prompt are in
     # These three are states. The program gives the logits, and then each state's next value.
     CACHE = "cache"  # a buffer with room to spare, written in place
     WINDOW = "window"  # the same, but it evicts old positions when it is full

@@ -97,6 +97,22 @@ def test_a_merged_model(open_decoder, style):
     assert (decoder._piece_length == 1) == (style == "unmasked")
 
 
+def test_all_pieces_of_a_prompt_use_the_tables_for_its_whole_length(open_decoder):
+    model = decoder_model("grouped")
+    choice = """length = Shape<start = 1>(attention_mask) is_long = Greater(length, limit)
+        chosen = If(is_long) <then_branch = long () => (float[n, m] a) { a = Neg(sines) },
+                              else_branch = short () => (float[n, m] b) { b = Identity(sines) }>"""
+    choosing = build(choice, {}, [], {"limit": i64([300])}).graph
+    for node in model.graph.node:
+        node.input[:] = ["chosen" if name == "sines" else name for name in node.input]
+    for node in reversed(choosing.node):
+        model.graph.node.insert(0, node)
+    model.graph.initializer.extend(choosing.initializer)
+    decoder = open_decoder(model)
+    for length in (299, 400):
+        follow(decoder, all_logits(model, TOKENS[: length + 1], onnxruntime), [length, length + 1])
+
+
 def test_states_whose_names_say_nothing_are_paired_by_the_graph(open_decoder):
     model = decoder_model("concatenated", recurrent=True)
     want = all_logits(model, TOKENS[:9], onnxruntime)

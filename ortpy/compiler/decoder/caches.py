@@ -41,8 +41,7 @@ def cache_role(past: Value, present: Value) -> Role | None:
         a if isinstance(a, int) else b for a, b in zip(past.shape, present.shape or (), strict=True)
     ]
     shape[found] = 0
-    if node.op != "Concat" or len(shape) > 3:  # otherwise heads may be folded into the batch
-        shape[0] = shape[0] if isinstance(shape[0], int) else 1
+    shape[0] = shape[0] if isinstance(shape[0], int) else 1
     sizes = tuple(size for size in shape if isinstance(size, int))
     if len(sizes) < len(shape) or sizes[0] != 1:
         return None

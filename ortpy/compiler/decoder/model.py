@@ -21,6 +21,7 @@ from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.registry import MICROSOFT
 from ortpy.compiler.ops.attention.standard import ROTARY
 from ortpy.compiler.passes.pipeline import optimise
+from ortpy.compiler.passes.rewrite import Rules, rewrite
 from ortpy.runtime.constant import Constant
 from ortpy.runtime.interface import Interface, ValueType
 from ortpy.runtime.plan import Plan
@@ -77,6 +78,8 @@ def compile_decoder(file: ModelFile, model: Model, tuning: Tuning) -> tuple[Plan
     rewriter.finish()
     ordered = [roles[name] for name in names]
     ordered += [Role(kind.value, INT64, (1,)) for kind in (Kind.PAST_LENGTH, Kind.TOTAL_LENGTH)]
+    masks = [x for x, role in zip(graph.inputs, ordered, strict=True) if role.kind == Kind.MASK]
+    ordered += _switch_on_final_length(graph, masks)
 
     vocabulary = (graph.outputs[0].shape or others[logits].shape or (None,))[-1]
     facts = {
@@ -132,6 +135,23 @@ def _without_casts(past: Value, present: Value) -> Value:
     first.output.redirect(past)
     source: Value = last.inputs[0]
     return source
+
+
+def _switch_on_final_length(graph: Graph, masks: list[Value]) -> list[Role]:
+    """Long-context models choose their rotary tables by `If(length > limit)`. All the pieces of a
+    prompt must choose as the whole prompt would, so the length becomes an input.
+    """
+    lengths, roles = [mask.shape[-1:] for mask in masks if mask.shape], []
+    for node in graph.nodes:
+        test = node.inputs[0].made_by("Greater") if node.op == "If" else None
+        if test and test.inputs[0].items in lengths and test.inputs[1].constant:
+            length, limit = test.inputs
+            shape = (1,) * (length.rank or 0)
+            graph.inputs.append(Value(f"final length {len(roles)}", length.dtype, shape))
+            test.set_inputs([graph.inputs[-1], limit])
+            roles.append(Role(Kind.FINAL_LENGTH.value, length.dtype, shape))
+    rewrite(graph, Rules())  # drops the steps that have lost their readers
+    return roles
 
 
 def _table_length(graph: Graph, positions: list[Value]) -> int | None:

@@ -32,7 +32,9 @@ def linear_feeds(rule, heads, tokens, for_each_entry=False):
 
 
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize(("heads", "tokens"), [((2, 2, 2), 1), ((6, 2, 2), 5), ((2, 2, 4), 9)])
+@pytest.mark.parametrize(
+    ("heads", "tokens"), [((2, 2, 2), 1), ((6, 2, 2), 5), ((2, 2, 4), 9), ((2, 2, 2), 5)]
+)
 def test_linear_attention(rule, heads, tokens):
     feeds = linear_feeds(rule, heads, tokens, for_each_entry=tokens == 5)
     if tokens == 9:
