@@ -11,11 +11,13 @@ out that arithmetic for one S so large that no two polynomials in a model could 
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from ortpy._kernels.dtypes import FLOAT32
 from ortpy.compiler.graph.ir import Dim, Graph, Node, Symbol, Value
 from ortpy.compiler.opdef.builder import Builder
+from ortpy.compiler.opdef.infer import infer
 from ortpy.compiler.opdef.sizes import factorise, known_axes, same_size
 from ortpy.compiler.ops.tensor.matmul import swap_last_axes
 from ortpy.compiler.ops.tensor.movement import ANY_LENGTH
@@ -27,13 +29,29 @@ ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul}
 MAX_ARITHMETIC_STEPS = 8
 
 Step = tuple[Any, ...]
+Shuffle = Callable[[int], list[Step]]  # its steps for a length
 
 rules = Rules()
 
 
 def recognise_relative_attention(graph: Graph) -> None:
-    # Each match tells the facts about the steps after it, which the next match needs.
-    rewrite(graph, rules, refresh_facts=True)
+    ends = [i for i, node in enumerate(graph.nodes) if _ends_unskew(node)]
+    if not ends:
+        return
+    # No fact shows what shape these shuffles give, and each layer's sizes depend on the last one's.
+    for node in graph.nodes[: ends[-1] + 1]:
+        infer(node)
+        is_slice = node.op == "Slice"
+        if is_slice and (source := _before(node.output, _skew)) and source.shape:
+            node.output.shape = (*source.shape[:-1], source.shape[-2])
+        elif is_slice and (source := _before(node.output, _unskew)) and source.shape:
+            node.output.shape = (*source.shape[:-1], Symbol())
+    rewrite(graph, rules)
+
+
+def _ends_unskew(node: Node) -> bool:
+    steps = _steps_to(node.output, _unskew) if node.op == "Slice" else None
+    return steps is not None and steps[0].inputs[0].made_by("Softmax") is not None
 
 
 def _skew(s: int) -> list[Step]:
@@ -105,27 +123,28 @@ def _is_step(node: Node, step: Step, leading: tuple[Dim, ...], length: Dim) -> b
     return (end == sizes[2:] or is_to_end) and (strides is None or strides.scalar() == 1)
 
 
-def _before(value: Value, steps_for: Any) -> Value | None:
-    """The value that `_skew` or `_unskew` has turned into this one."""
+def _steps_to(value: Value, steps_for: Shuffle) -> list[Node] | None:
+    """The nodes that make the value, if they are of the shuffle's operators."""
     nodes: list[Node] = []
     for op, *_ in reversed(steps_for(0)):
         if (node := value.made_by(op)) is None:
             return None
         nodes.insert(0, node)
         value = node.inputs[0]
+    return nodes
+
+
+def _before(value: Value, steps_for: Shuffle) -> Value | None:
+    """The value that `_skew` or `_unskew` has turned into this one."""
+    if (nodes := _steps_to(value, steps_for)) is None:
+        return None
+    value = nodes[0].inputs[0]
     if value.shape is None or len(value.shape) < 2:
         return None
     leading, length = value.shape[:-2], value.shape[-2]
     steps = steps_for(HUGE if isinstance(length, Symbol) else length)
     pairs = zip(nodes, steps, strict=True)
     return value if all(_is_step(node, step, leading, length) for node, step in pairs) else None
-
-
-@rules.on("Slice")
-def note_shape_of_skew(g: Builder, node: Node) -> Results:
-    if (source := _before(node.output, _skew)) and source.shape:
-        node.output.shape = (*source.shape[:-1], source.shape[-2])
-    return None
 
 
 def _products(total: Value) -> tuple[Node, Node] | None:

@@ -30,7 +30,9 @@ WORTHWHILE_GAIN = 1.15  # of int16 over float32, by Winograd's cost model
 # Early layers lie within this share of the weights, and no later than this many products.
 EARLY_SHARE, EARLY_PRODUCTS = 1 / 6, 2
 
-ONLY_READ_SHAPES = frozenset({"Shape", "Size", "RandomNormalLike", "RandomUniformLike"})
+ONLY_READ_SHAPES = frozenset(
+    {"Shape", "Size", "RandomNormalLike", "RandomUniformLike", "ortpy.FindLiveRows"}  # and masks
+)
 RANKINGS = frozenset({"TopK", "NonMaxSuppression"})  # a rounding reorders only near ties
 
 

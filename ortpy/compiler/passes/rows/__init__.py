@@ -10,6 +10,8 @@ from collections.abc import Callable
 from ortpy.compiler.graph.ir import Graph, Node
 from ortpy.compiler.passes.rows.tokens import QUANTISERS, SELECTIONS, keys_source, tokens_behind
 
+LEAST_WIDTH = 8  # narrower rows are coordinates and the like, which cost little
+
 
 def leave_out_rows(graph: Graph, skip_padding: bool, simplify: Callable[[Graph], None]) -> None:
     candidates = _may_skip_keys(graph, skip_padding)
@@ -76,4 +78,5 @@ def _selects_rows(node: Node) -> bool:
         return False
     before, after = node.inputs[0].shape or (), node.output.shape or ()
     keeps_columns = len(before) > 1 and before[-1:] == after[-1:]
-    return keeps_columns and all(use.op == node.op for use in node.inputs[0].uses)
+    is_wide = keeps_columns and isinstance(before[-1], int) and before[-1] >= LEAST_WIDTH
+    return is_wide and all(use.op == node.op for use in node.inputs[0].uses)
