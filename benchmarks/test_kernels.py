@@ -24,9 +24,10 @@ def case_of(name: str, folder: Path, body: Any, feed: Feed, weights: Feed | None
 
 
 HELD_TO_PEAK = ["128x384x1536", "197x768x3072"]
+FEW_ROWS = ["16x768x768", "1x576x1536", "1x4096x4096", "2x4096x4096"]
 
 
-@pytest.mark.parametrize("sizes", [*HELD_TO_PEAK, "16x768x768", "1x576x1536", "1x4096x4096"])
+@pytest.mark.parametrize("sizes", [*HELD_TO_PEAK, *FEW_ROWS])
 def test_matmul_constant_weights(race: Racer, tmp_path: Path, sizes: str) -> None:
     rows, depth, columns = map(int, sizes.split("x"))
     feed, weights = {"x": noise(rows, depth)}, {"w": noise(depth, columns)}
@@ -34,7 +35,7 @@ def test_matmul_constant_weights(race: Racer, tmp_path: Path, sizes: str) -> Non
     race(case, flops=2 * rows * depth * columns if sizes in HELD_TO_PEAK else 0)
 
 
-@pytest.mark.parametrize("sizes", ["12x197x64x197", "48x128x128x32"])
+@pytest.mark.parametrize("sizes", ["12x197x64x197", "48x128x128x32", "512x16x32x16"])
 def test_matmul_batched(race: Racer, tmp_path: Path, sizes: str) -> None:
     batch, rows, depth, columns = map(int, sizes.split("x"))
     feed = {"a": noise(batch, rows, depth), "b": noise(batch, depth, columns)}

@@ -12,6 +12,7 @@ from racing.results import Result
 MARGIN = 0.85  # a floor is this share of the ratio that was measured
 OTHER_CPU_FACTOR = 0.7
 PEAK_FLOORS = {"avx512": 0.9, "avx2": 0.88}
+PEAK_FLOOR_WITH_ADDERS = 1.1  # Winograd's inner product needs fewer multiply-adds
 HEADER = """\
 # The least ratio of a peer's cost to ortpy's, by machine, peer, case and thread count.
 # `make bench BENCH=--record-floors` rewrites the running machine's tables and keeps the others.
@@ -47,6 +48,8 @@ class Floors:
             if ratio < (floor := self.floor(result, peer))
         ]
         share, floor = result.share_of_peak, PEAK_FLOORS.get(self.machine["isa"], 0)
+        if self.machine["spare_adders"]:
+            floor = PEAK_FLOOR_WITH_ADDERS
         if share is not None and share < floor:
             breaches.append(f"{share:.1%} of the FMA peak is below the floor of {floor:.0%}")
         return breaches

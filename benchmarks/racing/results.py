@@ -53,6 +53,7 @@ def describe_machine() -> dict[str, Any]:
     import ortpy
     from ortpy._kernels.gemm import float_gemm as gemm
     from ortpy._kernels.runtime import core
+    from ortpy.compiler.passes.cpu.inner_product import has_spare_adders
 
     versions = {"python": platform.python_version(), OURS: ortpy.__version__}
     for package in ("numpy", "onnx", REFERENCE, OPTIONAL, "llama-cpp-python"):
@@ -67,6 +68,7 @@ def describe_machine() -> dict[str, Any]:
         "isa": core.ISA,
         "isa_capped": bool(os.environ.get("ORTPY_ISA")),
         "bfloat16": bool(gemm.HAS_BFLOAT16),
+        "spare_adders": has_spare_adders(),
         "system": f"{platform.system()} {platform.machine()}",
         "versions": versions,
     }

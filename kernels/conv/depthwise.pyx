@@ -2,12 +2,8 @@
 """Channels-last convolution whose groups have one channel, or so few that they share a vector."""
 
 from libc.math cimport INFINITY
-from libc.stdint cimport int64_t
 
-from ortpy._kernels.runtime.core cimport (
-    Call, Epilogue, Isa, Packed, active_isa, ceil_div, parallel_ranges,
-)
-from ortpy._kernels.conv.filters cimport Filter, Filtering
+from ortpy._kernels.runtime.core cimport Isa, active_isa, ceil_div, parallel_ranges
 from ortpy._kernels.conv.taps cimport input_line
 from ortpy._kernels.conv.window cimport Axis, Geometry
 
@@ -15,19 +11,6 @@ from ortpy._kernels import errors
 
 
 cdef extern from "micro/depthwise.h" nogil:
-    ctypedef struct DepthwiseLine:
-        const float **lines
-        const float **weights
-        int line_count
-        int64_t input_length, taps, stride, dilation, pad, channels
-        int inputs, outputs
-        int64_t begin, end
-        float *output
-        const float *bias
-        const float *residual
-        float low, high
-
-    ctypedef void (*LineFunction)(const DepthwiseLine *) noexcept nogil
     ctypedef struct DepthwiseOps:
         LineFunction line, transposed, grouped
         int largest_group
@@ -45,17 +28,8 @@ MAX_OUTER_TAPS = MAX_LINES
 LARGEST_GROUP = ops.largest_group
 
 
-cdef struct Plan:
-    Filtering f
-    const Call *call
-    const float *weights  # [tap, input of a group, output channel]
-    LineFunction function
-    int64_t segment, segments  # a line is cut into this many runs of this many pixels
-
-
 cdef class Depthwise(Filter):
     """`weights` are float32 [tap, input channel of a group, output channel]."""
-    cdef Packed weights
     overwrites_residual = True
 
     def __init__(self, window, groups, constant_shape=None, Packed weights=None):
@@ -63,7 +37,7 @@ cdef class Depthwise(Filter):
         self.weights = weights
 
     cdef int prepare(self, Call *call) except -1 nogil:
-        cdef Plan *plan = <Plan *>call.plan
+        cdef DepthwisePlan *plan = <DepthwisePlan *>call.plan
         self.resolve(call, &plan.f)
         cdef const Axis *last = &plan.f.geometry.axes[plan.f.geometry.rank - 1]
         cdef int64_t channels = self.groups * plan.f.outputs
@@ -73,18 +47,18 @@ cdef class Depthwise(Filter):
                 raise errors.InvalidArgument("the weights are not those of a depthwise filter")
         plan.call, plan.segment = call, ceil_div(SEGMENT_FLOATS, 8 * channels) * 8
         plan.segments = ceil_div(last.output, plan.segment)
-        if plan.f.weights != NULL:
+        if plan.f.weights == NULL:
+            plan.weights = <float *>self.weights.storage.data
+        else:
             call.scratch_size = 4 * call.inputs[2].size
         return 0
 
     cdef int run(self, Call *call) except -1 nogil:
-        cdef Plan *plan = <Plan *>call.plan
+        cdef DepthwisePlan *plan = <DepthwisePlan *>call.plan
         cdef int64_t length = plan.f.geometry.axes[plan.f.geometry.rank - 1].output
         cdef int64_t channels = self.groups * plan.f.outputs, taps = plan.f.geometry.taps
         cdef int64_t lines = call.outputs[0].size // channels // length
-        if plan.f.weights == NULL:
-            plan.weights = <float *>self.weights.storage.data
-        else:
+        if plan.f.weights != NULL:
             plan.weights = <float *>call.scratch
             by_tap(<float *>call.scratch, plan.f.weights, channels, plan.f.inputs, taps)
         cdef double cost = (taps * plan.f.inputs + 8) / 64.0
@@ -131,38 +105,46 @@ cdef int64_t contributing_line(const Geometry *geometry, int64_t line, int64_t t
 
 
 cdef void run_segments(void *context, int64_t begin, int64_t end, int worker) noexcept nogil:
-    cdef const Plan *plan = <Plan *>context
-    cdef const Epilogue *epilogue = plan.call.epilogue
-    cdef const Axis *last = &plan.f.geometry.axes[plan.f.geometry.rank - 1]
+    cdef const DepthwisePlan *plan = <DepthwisePlan *>context
+    cdef int64_t length = plan.f.geometry.axes[plan.f.geometry.rank - 1].output
     cdef int64_t channels = plan.call.outputs[0].shape[plan.f.geometry.rank + 1]
-    cdef int64_t line = -1, index, tap, found
+    cdef int64_t line = begin // plan.segments, segment = begin % plan.segments, count, first
+    while begin < end:
+        count, first = min(plan.segments - segment, end - begin), segment * plan.segment
+        filter_pixels(plan, plan.call.epilogue,
+                      <float *>plan.call.outputs[0].data + (line * length + first) * channels,
+                      line, first, min(first + count * plan.segment, length))
+        begin, line, segment = begin + count, line + 1, 0
+
+
+cdef void filter_pixels(const DepthwisePlan *plan, const Epilogue *epilogue, float *to,
+                        int64_t line, int64_t begin, int64_t end) noexcept nogil:
+    cdef const Geometry *geometry = &plan.f.geometry
+    cdef const Axis *last = &geometry.axes[geometry.rank - 1]
+    cdef int64_t channels = geometry.channels // plan.f.inputs * plan.f.outputs, tap, found
     cdef const float *x = <float *>plan.call.inputs[0].data
     cdef const float *lines[MAX_LINES]
     cdef const float *weights[MAX_LINES]
     cdef DepthwiseLine d = DepthwiseLine(
         &lines[0], &weights[0], 0, last.input, last.taps, last.stride, last.dilation,
-        last.pad_before, channels, plan.f.inputs, plan.f.outputs, 0, 0, NULL, plan.f.bias, NULL,
-        -INFINITY, INFINITY,
+        last.pad_before, channels, plan.f.inputs, plan.f.outputs, begin, begin,
+        <float *>(<size_t>to - 4 * begin * channels), plan.f.bias, NULL, -INFINITY, INFINITY,
     )
-    for index in range(begin, end):
-        if index // plan.segments != line:
-            line, d.line_count = index // plan.segments, 0
-            for tap in range(plan.f.geometry.taps // last.taps):
-                if plan.function == ops.transposed:
-                    found = contributing_line(&plan.f.geometry, line, tap)
-                else:
-                    found = input_line(&plan.f.geometry, line, tap)
-                if found >= 0:
-                    lines[d.line_count] = x + found * last.input * plan.f.geometry.channels
-                    weights[d.line_count] = plan.weights + tap * last.taps * d.inputs * channels
-                    d.line_count += 1
-            d.output = <float *>plan.call.outputs[0].data + line * last.output * channels
-            if epilogue != NULL:
-                d.low, d.high = epilogue.low, epilogue.high
-                if epilogue.residual != NULL:
-                    d.residual = epilogue.residual + line * last.output * channels
-        d.begin = (index - line * plan.segments) * plan.segment
-        d.end = min(d.begin + plan.segment, last.output)
+    for tap in range(geometry.taps // last.taps):
+        if plan.function == ops.transposed:
+            found = contributing_line(geometry, line, tap)
+        else:
+            found = input_line(geometry, line, tap)
+        if found >= 0:
+            lines[d.line_count] = x + found * last.input * geometry.channels
+            weights[d.line_count] = plan.weights + tap * last.taps * d.inputs * channels
+            d.line_count += 1
+    if epilogue != NULL:
+        d.low, d.high = epilogue.low, epilogue.high
+        if epilogue.residual != NULL:
+            d.residual = epilogue.residual + line * last.output * channels
+    while d.end < end:
+        d.begin, d.end = d.end, min(d.end + plan.segment, end)
         plan.function(&d)
         if epilogue != NULL and epilogue.rest != NULL:
             epilogue.rest(epilogue, d.output + d.begin * channels, channels,

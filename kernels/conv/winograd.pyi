@@ -10,7 +10,7 @@ def winograd_form(
 
 class WinogradWeights(Packed):
     form: int
-    def __init__(self, direct: FloatWeights, taps: int, form: int) -> None: ...
+    def __init__(self, direct: FloatWeights, taps: int, form: int, spare: int = 0) -> None: ...
 
 class Winograd:
     def __init__(

@@ -182,10 +182,11 @@ cdef bint has_exact_filter(FloatWeights direct) noexcept nogil:
 cdef class WinogradWeights(Packed):
     """Filters transformed for one form: [group, panel, point, input channel, panel's columns].
 
-    Filters that must stay exact are not transformed: the storage is then empty.
+    Filters that must stay exact are not transformed: the storage is then empty. Otherwise it ends
+    in `spare` bytes for a subclass.
     """
 
-    def __init__(self, FloatWeights direct not None, int taps, int form):
+    def __init__(self, FloatWeights direct not None, int taps, int form, int64_t spare=0):
         cdef float factors[36][25]
         cdef Matrix matrix = direct.matrix, panel
         cdef int64_t size, index, point, _
@@ -198,7 +199,8 @@ cdef class WinogradWeights(Packed):
         for point in range(points):
             for index in range(taps):
                 factors[point][index] = rows[point][index]
-        self.storage = Storage(checked_product(4 * form_size(&matrix, taps, points), direct.count))
+        self.storage = Storage(checked_product(4 * form_size(&matrix, taps, points), direct.count)
+                               + spare)
         cdef float *target = <float *>self.storage.data
         with nogil:
             for _ in range(direct.count):

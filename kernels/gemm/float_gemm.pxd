@@ -74,6 +74,9 @@ cdef struct Product:
     # and its own columns of c. Its columns of `a` start `group_step` after the previous one's.
     int64_t groups, group_step
     const void *next_weights  # to fetch during the last panel; by default what follows b
+    # If set, this product is one of many over the same small weights, and this is what the next
+    # will touch. It is fetched in place of the rows that follow.
+    const Lookahead *upcoming
     char *scratch  # of `scratch_size` bytes; without it a driver may be slower
     # Sums are taken in an order that depends on b alone. `multiply` also obeys the call's setting.
     bint deterministic

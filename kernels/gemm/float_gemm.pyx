@@ -241,7 +241,7 @@ cdef void round_to_bfloat16(void *to, const float *values, int64_t count) noexce
 cdef Product product(const float *a, int64_t a_stride, int64_t rows, const Matrix *b, float *c,
                      int64_t c_stride) noexcept nogil:
     return Product(a, a_stride, rows, b[0], c, c_stride, NULL, NULL, NULL, 0, NULL, NULL, 1, 1, 0,
-                   NULL, NULL, False)
+                   NULL, NULL, NULL, False)
 
 
 cdef int64_t scratch_size(const Matrix *b, int64_t rows, int threads) noexcept nogil:
@@ -274,7 +274,9 @@ cdef Schedule schedule(const Product *p, int threads) noexcept nogil:
     cdef int64_t panels = panel_count(&p.b), rows = min(p.rows, MAX_ROWS), most
     cdef int64_t row_floats = p.groups * (t.tap_depth + 2 * p.b.columns)
     cdef bint many_rows = (p.first_row + p.rows) * row_floats > 2 * STREAMED_FLOATS
-    if many_rows and p.groups * p.b.depth * p.b.columns <= RESIDENT_FLOATS:
+    if p.upcoming != NULL:
+        t.resident = True
+    elif many_rows and p.groups * p.b.depth * p.b.columns <= RESIDENT_FLOATS:
         t.resident = True
         rows = min(rows, max(STREAMED_FLOATS // row_floats // ROW_STEP, 1) * ROW_STEP)
     if p.locate != NULL:
@@ -399,6 +401,11 @@ cdef void fetch_next_rows(const Schedule *t, Lookahead *ahead, const float **tab
 cdef void fetch_rows(Lookahead *ahead, const Product *p, int64_t row, int64_t rows,
                      int64_t work) noexcept nogil:
     cdef const float *residual = p.addend
+    cdef int i
+    if p.upcoming != NULL:
+        for i in range(p.upcoming.count if row >= p.rows else 0):
+            look_ahead(ahead, p.upcoming.next[i], p.upcoming.left[i] // 4, work)
+        return
     if p.epilogue != NULL and p.epilogue.residual != NULL:
         residual = p.epilogue.residual + p.first_row * p.c_stride
     look_ahead(ahead, p.c + row * p.c_stride, rows * p.c_stride, work)

@@ -9,15 +9,14 @@ A row's result depends on no other row. One that cannot be balanced, because it 
 finite, or is extreme, meets the plain tile.
 """
 
-from libc.stdint cimport int64_t, uint16_t
 from libc.string cimport memcpy, memset
 
 from ortpy._kernels.runtime.core cimport (
-    Call, Isa, Storage, active_isa, ceil_div, parallel_for, round_up,
+    Call, Storage, active_isa, ceil_div, parallel_for, round_up,
 )
 from ortpy._kernels.gemm.exact_weights cimport has_exact_column
 from ortpy._kernels.gemm.float_gemm cimport (
-    FORMAT_FLOAT32, FloatWeights, Format, Lookahead, Matrix, Panel, Product, aim_panel, fetch_rows,
+    FORMAT_FLOAT32, FloatWeights, Lookahead, Matrix, Product, aim_panel, fetch_rows,
     l2_cache_bytes, look_ahead, multiply_plainly, packed_size, panel_count, run_plain_panel,
     stored_width, vector_lanes, weights_at,
 )
@@ -27,44 +26,11 @@ from ortpy._kernels.gemm.tiling cimport (
 )
 
 
-cdef extern from "micro/inner_product.h" nogil:
-    const float BALANCED_NORM
-    enum: MAX_SLAB, STAGED_STRIDE
-
-    ctypedef struct RowBalance:
-        float scale
-
-    ctypedef struct InnerPanel:
-        Panel panel
-        const RowBalance *rows
-        const float *terms
-
-    ctypedef struct ColumnBalance:
-        float *values
-        int64_t depth, slab
-        int width
-        float *scales
-        float *terms
-        float *gains
-
-    ctypedef struct InnerProductOps:
-        int tile_rows
-        void (*panel)(const InnerPanel *) noexcept nogil
-        int (*balance_columns)(const ColumnBalance *) noexcept nogil
-        void (*balance_rows)(float *, RowBalance *, const float *, int64_t, int64_t,
-                             int64_t, const float *, float) noexcept nogil
-        void (*widen)(float *, int, const uint16_t *, int, int64_t, Format,
-                      const float *) noexcept nogil
-
-    const InnerProductOps *inner_product_for(Isa isa)
-
-
 cdef const InnerProductOps *ops = inner_product_for(active_isa())
 
 cdef enum:
     SLAB_STEP = 48  # whole vectors, and whole periods of the tile
     MAX_ROWS = 240
-    MIN_ROWS = 20  # fewer wait for their weights, whichever tile they meet
     ROW_STEP = 30  # a multiple of every tile's height
     TASK_MULTIPLY_ADDS = 200_000
     TASKS_A_THREAD = 8
@@ -201,6 +167,8 @@ cdef void divide_work(Job *job, int threads) noexcept nogil:
                     and p.first_row + p.rows > 4 * max(passing, ROW_STEP))
     if job.resident:
         rows, step = min(rows, max(passing, ROW_STEP)), ROW_STEP
+    if p.upcoming != NULL and job.balance.slabs == 1:
+        job.resident, rows = True, most_rows(slab)
     cut[0] = tiling(p.rows, step, rows, 1, panel_count(&p.b))
     cdef double work = <double>p.rows * slab * p.b.columns
     if task_count(work, threads, TASK_MULTIPLY_ADDS, work) == 1:
@@ -247,7 +215,7 @@ cdef void stage_rows(const Job *job, Stage *stage, const Piece *piece) noexcept 
         gather_taps(job, staged, piece)
     ops.balance_rows(staged, stage.rows, source, source_stride, piece.rows,
                      job.end - job.begin, job.balance.gains + job.begin,
-                     BALANCED_NORM * BALANCED_NORM * p.b.columns / p.b.depth)
+                     usual_gain(p.b.depth, p.b.columns))
     stage.block = piece.block
 
 
@@ -286,7 +254,7 @@ cdef void run_panel(const Job *job, Stage *stage, Lookahead *ahead, const Piece 
                     int64_t index) noexcept nogil:
     cdef const Product *p = job.product
     cdef const Balance *balance = &job.balance
-    cdef int64_t column = index * p.b.width, first = 0, last
+    cdef int64_t column = index * p.b.width
     cdef InnerPanel inner
     cdef Panel *panel = &inner.panel
     cdef float *widened
@@ -303,17 +271,34 @@ cdef void run_panel(const Job *job, Stage *stage, Lookahead *ahead, const Piece 
         ops.widen(widened, round_up(panel.columns, vector_lanes()), <const uint16_t *>panel.b,
                   width, panel.depth, <Format>p.b.format, panel.scales)
         panel.b = widened
-    while first < piece.rows:  # a run of rows that are all balanced, or all not
-        inner.rows, last = stage.rows + first, first + 1
-        while last < piece.rows and (stage.rows[last].scale == 0) == (inner.rows.scale == 0):
-            last += 1
-        panel.a, panel.rows = staged_rows(stage) + first * panel.a_stride, last - first
-        aim_panel(panel, p, piece.row + first, column, job.begin, job.end)
-        if inner.rows.scale == 0:
-            run_plain_panel(panel)
-        else:
-            ops.panel(&inner)
-        first = last
+    panel.a, panel.rows, inner.rows = staged_rows(stage), piece.rows, stage.rows
+    aim_panel(panel, p, piece.row, column, job.begin, job.end)
+    multiply_staged(&inner)
     if job.end == p.b.depth and p.epilogue != NULL and p.epilogue.rest != NULL:
         p.epilogue.rest(p.epilogue, p.c + piece.row * p.c_stride + column, p.c_stride,
                         p.first_row + piece.row, piece.rows, column, panel.columns)
+
+
+cdef void multiply_staged(const InnerPanel *whole) noexcept nogil:
+    cdef InnerPanel run = whole[0]  # of rows that are all balanced, or all not
+    cdef int64_t left = whole.panel.rows, rows
+    while True:
+        rows = 1
+        while rows < left and (run.rows[rows].scale == 0) == (run.rows.scale == 0):
+            rows += 1
+        run.panel.rows, left = rows, left - rows
+        if run.rows.scale == 0:
+            run_plain_panel(&run.panel)
+        else:
+            ops.panel(&run)
+        if left == 0:
+            return
+        run.rows += rows
+        run.panel.a += rows * STAGED_STRIDE
+        run.panel.c += rows * run.panel.c_stride
+        if run.panel.addend != NULL:
+            run.panel.addend += rows * run.panel.c_stride
+
+
+cdef const InnerProductOps *inner_product_ops() noexcept nogil:
+    return ops

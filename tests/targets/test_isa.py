@@ -21,7 +21,7 @@ KERNEL_TESTS = [
     *(f"ops/tensor/test_{name}.py" for name in ("elementwise", "inner_product", "matmul")),
     *(f"ops/tensor/test_{name}.py" for name in ("indexing", "movement", "reduce", "sampling")),
     "ops/text/test_searches.py",
-    *(f"passes/test_{name}.py" for name in ("chains", "layout", "linear")),
+    *(f"passes/test_{name}.py" for name in ("chains", "layout", "linear", "staging")),
     *INTEGER_TESTS,
 ]
 

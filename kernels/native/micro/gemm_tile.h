@@ -55,6 +55,15 @@ INLINE void tile(const Panel *p, int64_t row, const Fetcher *fetcher, int rows, 
             b += k * row_bytes;
         }
 #endif
+        // A first layer's taps, three colours of three pixels, are too short for a loop.
+        if (LANES == 16 && rows == MAX_ROWS && vectors <= 2 && depth == 9) {
+            UNROLLED_FOR (int s = 0; s < 9; s++) {
+                if (s < 8) __builtin_prefetch(fetch, 0, 2), fetch += fetch_step;
+                step(sums, a, s, b, s * width, rows, vectors, format);
+            }
+            b += 9 * row_bytes;
+            continue;
+        }
         const int64_t unrolled = copies > 1 && p->in_order ? 0 : depth;
         // With few rows, a line a step is not enough.
         if (LANES == 16 && vectors > MAX_VECTORS / 2 && fetch_step > LINE)

@@ -130,7 +130,10 @@ def _specialise(graph: Graph, tuning: Tuning) -> None:
         if inner_product.has_spare_adders():
             inner_product.use_spare_adders(graph)
     if _has_several_steps(graph):
+        has_convolutions = _has(graph, "ortpy.Conv")
         imported("fuse.chains.fuse_chains")(graph)
+        if has_convolutions:
+            imported("cpu.staging.stage_pointwise_inputs")(graph)
     _run_if(graph, "Loop Scan", "simplify.loops.hoist_invariants")
 
 

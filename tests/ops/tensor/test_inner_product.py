@@ -154,6 +154,22 @@ def test_convolutions(channels, taps, stride):
     check(body, {"x": x}, consts=consts)
 
 
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "plane"), [(256, 270, (33, 34)), (259, 256, (401,)), (400, 256, (450,))]
+)
+def test_the_products_of_winograds_convolution(inputs, outputs, plane, monkeypatch):
+    x = np.maximum(rand(1, inputs, *plane), 0)
+    x[..., 4:18] = 0
+    consts = {"w": rand(outputs, inputs, *[3] * len(plane)) / 50, "b": rand(outputs)}
+    body = f"y = Conv<pads={[1] * 2 * len(plane)}>(x, w, b)"
+    session = check(body, {"x": x}, consts=consts, tol=3e-4)
+    monkeypatch.setattr(inner_product, "has_spare_adders", lambda: False)
+    plain = load(build(body, {"x": x}, consts=consts, dynamic=True))
+    assert (session.run(None, {"x": x})[0] != plain.run(None, {"x": x})[0]).any()
+    few = {"x": x[..., :12]}
+    assert_same(session.run(None, few)[0], plain.run(None, few)[0])
+
+
 def test_a_convolution_of_concatenated_channels():
     feeds = {"p": rand(1, 64, 9, 9), "q": rand(1, 32, 9, 9)}
     body = "a = Conv(p, u)  b = Conv(q, v)  c = Concat<axis=1>(a, b)  y = Conv(c, w)"

@@ -178,7 +178,7 @@ def conv_channels_last(
         return _in_numpy(node)
     if is_small_grouped(node) and input_slope == 1:
         return _filter(node, kernels.Depthwise, _pack_by_tap)
-    pack = partial(_pack_as_matrices, node)
+    pack = partial(pack_as_matrices, node)
     return _filter(node, partial(kernels.Conv, input_slope=input_slope), pack)
 
 
@@ -252,7 +252,12 @@ def _pack_by_tap(weights: Constant) -> list[Recipe]:
     return [kernels.Packed(weights.derive(lambda array: array.reshape(shape).T, shape[::-1]))]
 
 
-def _pack_as_matrices(node: Node, weights: Constant) -> list[Recipe]:
+def is_direct(conv: Node) -> bool:
+    """Whether Winograd's convolution is out of the question: there is one tap, or a stride."""
+    return math.prod(_taps(conv.inputs[1])) == 1 or max(conv.attrs["strides"], default=1) > 1
+
+
+def pack_as_matrices(node: Node, weights: Constant) -> list[Recipe]:
     groups, taps, precision = (
         node.attrs["group"],
         math.prod(weights.shape[2:]),
@@ -266,7 +271,7 @@ def _pack_as_matrices(node: Node, weights: Constant) -> list[Recipe]:
     matrices = weights.shared(
         ("by group", groups), lambda: weights.rearranged(by_group, (groups, depth, outputs))
     )
-    if node.attrs["balanced"]:
+    if node.attrs["balanced"] and is_direct(node):
         return [float_weights(matrices, balanced=1, taps=taps)]
     may_transform = bool(node.attrs["winograd"]) and taps > 1 and precision in ("float32", "int16")
     direct = float_weights(matrices, precision, taps=taps, may_narrow=not may_transform)
@@ -275,6 +280,8 @@ def _pack_as_matrices(node: Node, weights: Constant) -> list[Recipe]:
     kernel, transformed = kernels.Winograd, kernels.WinogradWeights
     if precision == "int16":
         kernel, transformed = kernels.Int16Winograd, kernels.Int16WinogradWeights
+    elif node.attrs["balanced"]:
+        kernel, transformed = kernels.BalancedWinograd, kernels.BalancedWinogradWeights
     form = winograd_outlook(node, in_int16=precision == "int16").form
     # Large filters are not transformed on a guess: they often meet planes too small to pay.
     is_guess = not all(isinstance(size, int) for size in _spatial_sizes(node))

@@ -46,15 +46,13 @@ def fused(
     `residuals` are the other inputs that may have the output's whole shape.
     """
     step, rest = lower_node(producer), list(lines)
-    block, residual, low, high = chain_inputs[0], None, -math.inf, math.inf
+    block, residual = chain_inputs[0], None
     if (add := _sole_reader(rest, block)) and add.name == "Add":
         other = _after(block, add)[0]
         if isinstance(other, Value) and other in residuals:
             rest.remove(add)
             block, residual = add.result, other
-    if (clamp := _sole_reader(rest, block)) and (bounds := _bounds(block, clamp)):
-        rest.remove(clamp)
-        block, (low, high) = clamp.result, bounds
+    block, low, high = take_clamp(rest, block)
     kernel = kernels.Fused(
         step.kernel,
         assemble(lines, chain_inputs, least_rank),
@@ -65,6 +63,14 @@ def fused(
         not any(residual in line.operands for line in rest),
     )
     return Lowered(kernel, [*step.inputs, *chain_inputs[1:]])
+
+
+def take_clamp(lines: list[Line], block: Value) -> tuple[Value, float, float]:
+    """Removes the line that clamps the block, if any. Returns what the others read, and limits."""
+    if (clamp := _sole_reader(lines, block)) and (bounds := _bounds(block, clamp)):
+        lines.remove(clamp)
+        return clamp.result, *bounds
+    return block, -math.inf, math.inf
 
 
 def _sole_reader(lines: Sequence[Line], value: Value) -> Line | None:

@@ -7,10 +7,13 @@ import math
 from ortpy._kernels.dtypes import FLOAT32
 from ortpy._kernels.runtime.core import TARGET
 from ortpy.compiler.graph.ir import Graph, Node
+from ortpy.runtime.constant import Constant
 
 # Balancing a row costs as much as about ten columns do, and starting a tile as ten steps of depth.
 MIN_DEPTH, MIN_COLUMNS, MIN_ROWS = 96, 96, 20
+MIN_WINOGRAD_CHANNELS, MIN_WINOGRAD_PIXELS = 256, 400
 ZEN_5 = 0x1A
+PRODUCTS = ("ortpy.Linear", "ortpy.JoinedLinear", "ortpy.Conv")
 
 
 def has_spare_adders() -> bool:
@@ -20,31 +23,36 @@ def has_spare_adders() -> bool:
 
 def use_spare_adders(graph: Graph) -> None:
     for node in graph.walk():
-        if (sizes := _depth_and_columns(node)) and node.attrs["precision"] == "float32":
-            depth, columns = sizes
-            if depth >= MIN_DEPTH and columns >= MIN_COLUMNS and not _has_few_rows(node):
-                node.attrs["balanced"] = 1
-        elif node.op == "ortpy.Attention":  # its kernel decides from each call's sizes
+        if node.op == "ortpy.Attention":  # its kernel decides from each call's sizes
+            node.attrs["balanced"] = 1
+        if node.op not in PRODUCTS or node.attrs["precision"] != "float32":
+            continue
+        weights = node.inputs[0 if node.op == "ortpy.JoinedLinear" else 1].constant
+        if weights is None or weights.dtype != FLOAT32 or len(weights.shape) < 2:
+            continue
+        if _pays_in_conv(node, weights) if node.op == "ortpy.Conv" else _pays(node, *weights.shape):
             node.attrs["balanced"] = 1
 
 
-def _depth_and_columns(node: Node) -> tuple[int, ...] | None:
-    if node.op not in ("ortpy.Linear", "ortpy.JoinedLinear", "ortpy.Conv"):
-        return None
-    weights = node.inputs[0 if node.op == "ortpy.JoinedLinear" else 1].constant
-    if weights is None or weights.dtype != FLOAT32 or len(weights.shape) < 2:
-        return None
-    if node.op != "ortpy.Conv":
-        return tuple(weights.shape)
-    # A filter with several taps and no stride saves more by Winograd's convolution.
-    is_direct = math.prod(weights.shape[2:]) == 1 or max(node.attrs["strides"], default=1) > 1
-    if node.attrs["group"] != 1 or not is_direct:
-        return None
-    return math.prod(weights.shape[1:]), weights.shape[0]
+def _pays(node: Node, depth: int, columns: int) -> bool:
+    return depth >= MIN_DEPTH and columns >= MIN_COLUMNS and _rows(node) >= MIN_ROWS
 
 
-def _has_few_rows(node: Node) -> bool:
+def _pays_in_conv(conv: Node, weights: Constant) -> bool:
+    from ortpy._kernels.conv.winograd_balanced import MAX_CHANNELS
+    from ortpy.compiler.ops.nn.conv import is_direct
+
+    outputs, inputs = weights.shape[:2]
+    if conv.attrs["group"] != 1:
+        return False
+    if is_direct(conv):
+        return _pays(conv, math.prod(weights.shape[1:]), outputs)
+    is_wide = min(inputs, outputs) >= MIN_WINOGRAD_CHANNELS and inputs <= MAX_CHANNELS
+    return is_wide and _rows(conv) >= MIN_WINOGRAD_PIXELS
+
+
+def _rows(node: Node) -> float:
     shape = node.output.shape
     if not shape or not all(isinstance(size, int) for size in shape[:-1]):
-        return False
-    return math.prod(shape[:-1]) < MIN_ROWS
+        return math.inf
+    return math.prod(shape[:-1])
