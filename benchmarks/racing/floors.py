@@ -48,7 +48,7 @@ class Floors:
             if ratio < (floor := self.floor(result, peer))
         ]
         share, floor = result.share_of_peak, PEAK_FLOORS.get(self.machine["isa"], 0)
-        if self.machine["spare_adders"]:
+        if self.machine.get("spare_adders"):
             floor = PEAK_FLOOR_WITH_ADDERS
         if share is not None and share < floor:
             breaches.append(f"{share:.1%} of the FMA peak is below the floor of {floor:.0%}")
