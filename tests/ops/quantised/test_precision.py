@@ -9,6 +9,7 @@ from support import assert_same, assert_survives_the_cache, build, f32, load, ra
 
 import ortpy
 from ortpy._kernels.gemm import float_gemm, scaled_gemm
+from ortpy._kernels.runtime.core import TARGET
 
 # Bounds on the relative L2 error of one layer with Gaussian operands. An int16 is rounded by at
 # most 16 / 32,700 / sqrt(12) of its size in each operand, and a byte by 4 / 80 / sqrt(12).
@@ -69,7 +70,8 @@ def test_a_layer_rounds_by_as_much_as_its_precision(precision, layer):
     model = build(body, feeds, consts={"w": rand(*w)})
     session = session_in(precision, model)
     (got,), (want,) = session.run(None, feeds), load(model, optimise=False).run(None, feeds)
-    bound = ERRORS["int16" if layer in ("stem", "long filter") else precision]  # raw signals
+    is_raw = layer in ("stem", "long filter")
+    bound = ERRORS["int16" if is_raw or ("Conv" in body and not TARGET.has_byte_dot) else precision]
     assert bound / 20 < error(got, want) < bound
     for threads in (1, 5):
         assert_same(session_in(precision, model, threads).run(None, feeds)[0], got, tol=0)

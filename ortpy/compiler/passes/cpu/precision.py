@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 from ortpy._kernels.dtypes import FLOAT32, FLOATS
+from ortpy._kernels.runtime.core import TARGET
 from ortpy.compiler.graph.ir import Graph, Node, Value
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.ops.attention.standard import ATTENTION
@@ -120,6 +121,8 @@ def _suits_integers(layer: Node, precision: str) -> bool:
     sizes = zip(_depth_and_columns(layer), LEAST_SIZES[precision], strict=True)
     if any(size < least for size, least in sizes):
         return False
+    if precision == "int8" and layer.op != LINEAR and not TARGET.has_byte_dot:
+        return False  # bytes then give up part of their range, and gain a convolution little
     if layer.op != CONV:
         return True
     if precision == "int8":  # too coarse for a raw signal, and for Winograd, which saves more
