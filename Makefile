@@ -48,7 +48,8 @@ test-debug: build $(VENV)/.extra-test ## Run the tests and real models under san
 test-oldest: build $(VENV)/.extra-test ## Test beside the oldest dependencies that are declared (Python 3.11)
 	@rm -rf build/oldest && mkdir -p build/oldest
 	@$(BIN)/python -c '$(OLDEST_REQUIREMENTS)' | sed 's/>=/==/' > build/oldest/requirements.txt
-	$(INSTALL) --target build/oldest --only-binary :all: --requirement build/oldest/requirements.txt
+	$(INSTALL) --target build/oldest --only-binary :all: --no-warn-conflicts \
+		--requirement build/oldest/requirements.txt
 	PYTHONPATH=build/oldest $(BIN)/python -m pytest -q tests/api/test_dependencies.py \
 		tests/test_reference_models.py::test_answer_matches_onnxruntime
 
