@@ -1,7 +1,9 @@
 from ortpy._kernels.runtime.core import Kernel
 
-class PackRows(Kernel):
+class RowCopier(Kernel):
     def __init__(self, batch_axis: int, axis: int) -> None: ...
 
-class UnpackRows(Kernel):
+class PackRows(RowCopier): ...
+
+class UnpackRows(RowCopier):
     def __init__(self, batch_axis: int, axis: int, clears: bool, hides_padding: bool) -> None: ...

@@ -85,12 +85,6 @@ cdef void copy_sequences(void *context, int64_t begin, int64_t end, int worker) 
                 )
 
 
-cdef void copy_rows(const Call *call, Copy *copy) noexcept nogil:
-    cdef double size = call.outputs[0].size * item_size(call.outputs[0].dtype)
-    parallel_ranges(call, copy.rows.batch, size / copy.rows.batch / BYTES_PER_NANOSECOND,
-                    copy_sequences, copy)
-
-
 cdef int refuse(const Tensor *x, const LiveRows *rows) except -1 with gil:
     raise errors.InvalidArgument(
         f"a tensor of shape {shape_of(x)} does not belong to a batch of {rows.batch} sequences "
@@ -98,12 +92,17 @@ cdef int refuse(const Tensor *x, const LiveRows *rows) except -1 with gil:
     )
 
 
-cdef class PackRows(Kernel):
-    """The live rows of x, whose two axes of batch and position may each be broadcast."""
+cdef class RowCopier(Kernel):
+    """Its inputs are a tensor, with the batch and the positions on these axes, and the rows."""
     cdef int batch_axis, axis
 
     def __init__(self, int batch_axis, int axis):
         self.batch_axis, self.axis = batch_axis, axis
+
+    # Shapes the output, and fills in the rest of the copy. `shape` starts as that of x.
+    cdef int plan_copy(self, Copy *copy, const Tensor *x, Tensor *output,
+                       int64_t *shape) except -1 nogil:
+        return refuse(x, copy.rows)
 
     cdef int prepare(self, Call *call) except -1 nogil:
         cdef Copy *copy = <Copy *>call.plan
@@ -116,61 +115,59 @@ cdef class PackRows(Kernel):
         expect_tensor(x, "x")
         if x.rank <= max(self.batch_axis, self.axis):
             refuse(x, copy.rows)
-        cdef int64_t batch = x.shape[self.batch_axis], length = x.shape[self.axis]
-        if batch not in (1, copy.rows.batch) or length not in (1, copy.rows.length):
-            refuse(x, copy.rows)
         memcpy(shape, x.shape, x.rank * sizeof(int64_t))
-        shape[self.batch_axis], shape[self.axis] = 1, copy.rows.count
-        set_shape(call.outputs[0], x.dtype, x.rank, shape)
-        measure(copy, call.outputs[0], self.batch_axis, self.axis, batch, length)
-        copy.unpacks = copy.clears = False
-        return 0
+        return self.plan_copy(copy, x, call.outputs[0], shape)
 
     cdef int run(self, Call *call) except -1 nogil:
         cdef Copy *copy = <Copy *>call.plan
-        if copy.rows != NULL:
-            copy.padded, copy.packed = <char *>call.inputs[0].data, <char *>call.outputs[0].data
-            copy_rows(call, copy)
+        cdef const Tensor *output = call.outputs[0]
+        if copy.rows == NULL:
+            return 0
+        copy.padded, copy.packed = <char *>call.inputs[0].data, <char *>output.data
+        if copy.unpacks:
+            copy.padded, copy.packed = copy.packed, copy.padded
+        cdef double size = output.size * item_size(output.dtype)
+        parallel_ranges(call, copy.rows.batch, size / copy.rows.batch / BYTES_PER_NANOSECOND,
+                        copy_sequences, copy)
         return 0
 
 
-cdef class UnpackRows(Kernel):
+cdef class PackRows(RowCopier):
+    """The live rows of x, whose two axes of batch and position may each be broadcast."""
+
+    cdef int plan_copy(self, Copy *copy, const Tensor *x, Tensor *output,
+                       int64_t *shape) except -1 nogil:
+        cdef int64_t batch = x.shape[self.batch_axis], length = x.shape[self.axis]
+        if batch not in (1, copy.rows.batch) or length not in (1, copy.rows.length):
+            refuse(x, copy.rows)
+        shape[self.batch_axis], shape[self.axis] = 1, copy.rows.count
+        set_shape(output, x.dtype, x.rank, shape)
+        measure(copy, output, self.batch_axis, self.axis, batch, length)
+        copy.unpacks = copy.clears = False
+        return 0
+
+
+cdef class UnpackRows(RowCopier):
     """Puts packed rows back in their places. The two axes are the same one for [B * S, ...].
 
     The other rows are zeros if it `clears`, and otherwise must not be read. If it `hides_padding`,
     rows of padding that were computed for another reader count among those others.
     """
-    cdef int batch_axis, axis
     cdef bint clears, hides_padding
 
     def __init__(self, int batch_axis, int axis, bint clears, bint hides_padding):
-        self.batch_axis, self.axis = batch_axis, axis
+        super().__init__(batch_axis, axis)
         self.clears, self.hides_padding = clears, hides_padding
 
-    cdef int prepare(self, Call *call) except -1 nogil:
-        cdef Copy *copy = <Copy *>call.plan
-        cdef const Tensor *x = call.inputs[0]
-        cdef int64_t shape[MAX_RANK]
-        copy.rows = live_rows(call.inputs[1])
-        if copy.rows == NULL:
-            retain(call.outputs[0], x)
-            return 0
-        expect_tensor(x, "x")
-        if x.rank <= max(self.batch_axis, self.axis) or x.shape[self.axis] != copy.rows.count:
+    cdef int plan_copy(self, Copy *copy, const Tensor *x, Tensor *output,
+                       int64_t *shape) except -1 nogil:
+        if x.shape[self.axis] != copy.rows.count:
             refuse(x, copy.rows)
-        memcpy(shape, x.shape, x.rank * sizeof(int64_t))
         shape[self.axis] = copy.rows.length
         shape[self.batch_axis] = checked_product(shape[self.batch_axis], copy.rows.batch)
-        set_shape(call.outputs[0], x.dtype, x.rank, shape)
+        set_shape(output, x.dtype, x.rank, shape)
         measure(copy, x, self.batch_axis, self.axis, copy.rows.batch, copy.rows.length)
         copy.unpacks, copy.clears, copy.hides_padding = True, self.clears, self.hides_padding
-        return 0
-
-    cdef int run(self, Call *call) except -1 nogil:
-        cdef Copy *copy = <Copy *>call.plan
-        if copy.rows != NULL:
-            copy.packed, copy.padded = <char *>call.inputs[0].data, <char *>call.outputs[0].data
-            copy_rows(call, copy)
         return 0
 
 

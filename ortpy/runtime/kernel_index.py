@@ -124,6 +124,7 @@ MODULES = {
     "ReverseSequence": "tensor.timesteps",
     "RoiAlign": "image.warping",
     "Rotary": "attention.rotary",
+    "RowCopier": "attention.packing",
     "SameShape": "tensor.elementwise",
     "Sampling": "image.resize_axes",
     "ScaledWeights": "gemm.scaled_gemm",

@@ -14,15 +14,12 @@ from ortpy.compiler.opdef.builder import Builder, rank_of
 from ortpy.compiler.opdef.registry import MICROSOFT, composite
 from ortpy.compiler.opdef.signature import Ints
 from ortpy.compiler.ops.attention.caches import SharedBuffers
+from ortpy.compiler.ops.attention.scoring import Mask, Scoring, length_of, positions
 from ortpy.compiler.ops.attention.standard import (
     MASKED,
-    Mask,
-    Scoring,
     attend,
     join_heads,
-    length_of,
     per_sequence,
-    positions,
     rotate,
     split_heads,
     swap_heads,

@@ -11,16 +11,13 @@ from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.registry import MICROSOFT, composite
 from ortpy.compiler.ops.attention.caches import APPEND, APPEND_TO_WINDOW, Quantisation
 from ortpy.compiler.ops.attention.contrib import cut
+from ortpy.compiler.ops.attention.scoring import Mask, Scoring, length_of, positions
 from ortpy.compiler.ops.attention.standard import (
     MASKED,
     WEIGHTS,
-    Mask,
-    Scoring,
     attend,
     join_heads,
-    length_of,
     per_sequence,
-    positions,
     rotate,
     split_heads,
     swap_heads,

@@ -9,7 +9,8 @@ from ortpy.compiler.graph.ir import Fact, Node, Value
 from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder, rank_of
 from ortpy.compiler.opdef.registry import INTERNAL, MICROSOFT, composite, operator
-from ortpy.compiler.ops.attention.standard import join_heads, length_of, split_heads, wants
+from ortpy.compiler.ops.attention.scoring import length_of
+from ortpy.compiler.ops.attention.standard import join_heads, split_heads, wants
 from ortpy.errors import InvalidGraph
 from ortpy.runtime.plan import Recipe
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ortpy._kernels.dtypes import BOOL, FLOAT32, FLOAT64
 from ortpy.compiler.graph.ir import Value
 from ortpy.compiler.opdef.builder import Builder
-from ortpy.compiler.ops.attention.standard import Mask, Scoring, length_of, positions
+from ortpy.compiler.ops.attention.scoring import Mask, Scoring, length_of, positions
 
 
 def attend_plainly(

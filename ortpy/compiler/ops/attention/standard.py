@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ortpy._kernels.attention.fused_attention import MASK_LIMIT
 from ortpy._kernels.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, INT8
@@ -17,6 +17,7 @@ from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder, rank_of
 from ortpy.compiler.opdef.facts import broadcast_shapes
 from ortpy.compiler.opdef.registry import INTERNAL, composite, operator
+from ortpy.compiler.ops.attention.scoring import Mask, Scoring, length_of
 from ortpy.errors import InvalidGraph
 from ortpy.runtime.plan import Recipe
 
@@ -28,31 +29,6 @@ CACHE_TYPES = (*HALVES, INT8)  # besides float32, in which the kernel reads keys
 
 # The stages at which the scores can be an output.
 PRODUCT, CAPPED, MASKED, WEIGHTS = range(4)
-
-
-class Mask(NamedTuple):
-    """Floats are added to the scores. Where booleans differ from `keeps`, `fill` is added to the
-    score, or `replaces` it.
-    """
-
-    value: Value
-    keeps: bool = True
-    replaces: bool = False
-    fill: float = -math.inf
-
-
-class Scoring(NamedTuple):
-    """How scores become weights. Offsets, lengths and sinks broadcast to [batch, heads, 1, 1]."""
-
-    scale: float | None = None  # by default, 1 / sqrt(head size)
-    softcap: float = 0.0
-    masks: Sequence[Mask] = ()
-    short_masks: bool = False  # a mask hides the keys beyond its end
-    offsets: Value | None = None  # the position of the first query among the keys
-    left: int = -1  # how far a query sees before its position, or -1 for all the way
-    right: int = -1
-    lengths: Value | None = None  # how many of the keys are real
-    sinks: Value | None = None  # a further score, without a value
 
 
 def _attention_facts(node: Node) -> Fact:
@@ -147,16 +123,6 @@ def join_heads(g: Builder, x: Value) -> Value:
 
 def swap_heads(g: Builder, x: Value) -> Value:
     return g.Transpose(x, perm=SWAP_HEADS)
-
-
-def length_of(g: Builder, x: Value, axis: int) -> Value:
-    return g.Shape(x, start=axis, end=axis + 1)
-
-
-def positions(g: Builder, count: Value) -> Value:
-    """0, 1, 2... for a count of shape [1]."""
-    zero = g.constant(0, count.dtype)
-    return g.Range(zero, g.Squeeze(count, [0]), 1)
 
 
 def per_sequence(g: Builder, x: Value) -> Value:

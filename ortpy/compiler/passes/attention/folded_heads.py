@@ -15,7 +15,7 @@ from typing import Any
 from ortpy.compiler.graph.ir import Dim, Node, Shape, Value
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.sizes import Product, same_shape, same_size
-from ortpy.compiler.ops.attention.standard import length_of
+from ortpy.compiler.ops.attention.scoring import length_of
 from ortpy.compiler.ops.tensor.movement import permutation
 from ortpy.compiler.ops.tensor.views import reshaped_dims
 

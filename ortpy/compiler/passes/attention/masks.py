@@ -6,7 +6,7 @@ import math
 
 from ortpy._kernels.dtypes import BOOL
 from ortpy.compiler.graph.ir import Node, Value, scalar_operand
-from ortpy.compiler.ops.attention.standard import Mask
+from ortpy.compiler.ops.attention.scoring import Mask
 
 
 def _finite_number(node: Node, value: Value) -> float | None:

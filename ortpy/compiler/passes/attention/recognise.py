@@ -14,7 +14,8 @@ from ortpy._kernels.dtypes import FLOAT32
 from ortpy.compiler.graph.ir import Graph, Node, Value, scalar_operand
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.facts import broadcast_shapes
-from ortpy.compiler.ops.attention.standard import ATTENTION, CACHE_TYPES, Mask
+from ortpy.compiler.ops.attention.scoring import Mask
+from ortpy.compiler.ops.attention.standard import ATTENTION, CACHE_TYPES
 from ortpy.compiler.passes.attention import rotary
 from ortpy.compiler.passes.attention.absorb_views import MAX_SCALE, absorb_views, scaled
 from ortpy.compiler.passes.attention.folded_heads import fold_masks

@@ -15,7 +15,8 @@ from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.facts import broadcast_shapes
 from ortpy.compiler.opdef.infer import infer
 from ortpy.compiler.opdef.sizes import same_shape, same_size
-from ortpy.compiler.ops.attention.standard import ATTENTION, MASKS, length_of
+from ortpy.compiler.ops.attention.scoring import length_of
+from ortpy.compiler.ops.attention.standard import ATTENTION, MASKS
 from ortpy.compiler.passes.rows.axes import sources_of
 from ortpy.compiler.passes.rows.tokens import is_projection, tokens_behind
 

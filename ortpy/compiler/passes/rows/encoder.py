@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from ortpy.compiler.graph.ir import Graph, Node, Value
 from ortpy.compiler.opdef.infer import operator_of
 from ortpy.compiler.opdef.sizes import same_size
-from ortpy.compiler.ops.attention.standard import ATTENTION, MASKS, RELATIVE_BIAS, ROTARY, Mask
+from ortpy.compiler.ops.attention.scoring import Mask
+from ortpy.compiler.ops.attention.standard import ATTENTION, MASKS, RELATIVE_BIAS, ROTARY
 from ortpy.compiler.passes.rows.axes import sources_of
 from ortpy.compiler.passes.rows.layouts import (
     BATCH,

@@ -23,7 +23,8 @@ from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.infer import infer
 from ortpy.compiler.opdef.sizes import same_size, slice_bounds
 from ortpy.compiler.ops.attention.packing import Role
-from ortpy.compiler.ops.attention.standard import ATTENTION, RELATIVE_BIAS, ROWS, length_of
+from ortpy.compiler.ops.attention.scoring import length_of
+from ortpy.compiler.ops.attention.standard import ATTENTION, RELATIVE_BIAS, ROWS
 from ortpy.compiler.passes.attention.absorb_views import sliced
 from ortpy.compiler.passes.rewrite import Rules, rewrite
 from ortpy.compiler.passes.rows.encoder import Attending, Encoder, Side

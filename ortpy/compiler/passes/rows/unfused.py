@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ortpy.compiler.graph.ir import Node, Value
-from ortpy.compiler.ops.attention.standard import Mask
+from ortpy.compiler.ops.attention.scoring import Mask
 from ortpy.compiler.passes.attention.masks import maskings
 from ortpy.compiler.passes.rows.axes import is_per_tensor
 from ortpy.compiler.passes.rows.tokens import is_projection

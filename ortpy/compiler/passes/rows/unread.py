@@ -19,13 +19,8 @@ from ortpy._kernels.tensor.movement import slice_range
 from ortpy.compiler.graph.ir import Dim, Graph, Node, Symbol, Value
 from ortpy.compiler.opdef.builder import Builder
 from ortpy.compiler.opdef.sizes import product, same_size, slice_bounds
-from ortpy.compiler.ops.attention.standard import (
-    ATTENTION,
-    MASKS,
-    OFFSETS,
-    RELATIVE_BIAS,
-    length_of,
-)
+from ortpy.compiler.ops.attention.scoring import length_of
+from ortpy.compiler.ops.attention.standard import ATTENTION, MASKS, OFFSETS, RELATIVE_BIAS
 from ortpy.compiler.ops.tensor.movement import ANY_LENGTH
 from ortpy.compiler.passes.rewrite import Results, Rules, rewrite
 from ortpy.compiler.passes.rows.axes import (
