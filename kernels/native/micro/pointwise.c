@@ -133,12 +133,24 @@ INLINE vf load_tail(const float *p, int64_t step, int count) {
     return step ? vf_load_n(p, count) : vf_load(p);
 }
 
+// These follow most layers of mobile networks, with numbers for their other operands, and are so
+// brief that stepping through three views would take as long as they do.
+#define IS_BRIEF(name) (!__builtin_strncmp(name, "HardSwish,", 10))
+
 // The compiler drops the loads of operands that `function` ignores.
 INLINE void sweep(vf function(vf, vf, vf), const View *views, const unsigned char *slots,
-                  int64_t rows, int64_t columns) {
+                  int64_t rows, int64_t columns, int is_brief) {
     View y = views[slots[0]], a = views[slots[1]], b = views[slots[2]], c = views[slots[3]];
     int64_t body = columns & -LANES;
     int tail = (int)(columns - body);
+    if (is_brief && a.step && !tail && !(b.step | b.row_stride | c.step | c.row_stride)) {
+        const vf second = vf_load(b.data), third = vf_load(c.data);
+        for (; rows; rows--, y.data += y.row_stride, a.data += a.row_stride) {
+#pragma GCC unroll 4
+            for (int64_t i = 0; i < body; i += LANES)
+                vf_store(y.data + i, function(vf_load(a.data + i), second, third));
+        }
+    }
     for (int64_t row = 0; row < rows; row++) {
         const float *pa = a.data, *pb = b.data, *pc = c.data;
         for (int64_t i = 0; i < body; i += LANES) {
@@ -159,7 +171,7 @@ INLINE void sweep(vf function(vf, vf, vf), const View *views, const unsigned cha
     INLINE vf id##_of(vf a, vf b, vf c) { return (void)b, (void)c, result; }            \
     static void id##_block(const View *views, const unsigned char *slots, int64_t rows, \
                            int64_t columns) {                                           \
-        sweep(id##_of, views, slots, rows, columns);                                    \
+        sweep(id##_of, views, slots, rows, columns, IS_BRIEF(name));                    \
     }
 INSTRUCTIONS(DEFINE)
 

@@ -13,6 +13,7 @@ from ortpy.compiler.passes.cpu import inner_product
 @pytest.fixture(autouse=True)
 def _forced(monkeypatch):
     monkeypatch.setattr(inner_product, "has_spare_adders", lambda: True)
+    monkeypatch.setattr(inner_product, "MIN_WEIGHTS", 0)
 
 
 def model_of(w):
@@ -168,6 +169,11 @@ def test_the_products_of_winograds_convolution(inputs, outputs, plane, monkeypat
     assert (session.run(None, {"x": x})[0] != plain.run(None, {"x": x})[0]).any()
     few = {"x": x[..., :12]}
     assert_same(session.run(None, few)[0], plain.run(None, few)[0])
+
+
+def test_a_plane_too_small_for_winograds_convolution():
+    consts = {"w": rand(200, 300, 3, 3) / 50}
+    check("y = Conv<pads=[1, 1, 1, 1]>(x, w)", {"x": rand(1, 300, 5, 5)}, consts=consts)
 
 
 def test_a_convolution_of_concatenated_channels():

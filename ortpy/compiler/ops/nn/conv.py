@@ -253,8 +253,12 @@ def _pack_by_tap(weights: Constant) -> list[Recipe]:
 
 
 def is_direct(conv: Node) -> bool:
-    """Whether Winograd's convolution is out of the question: there is one tap, or a stride."""
-    return math.prod(_taps(conv.inputs[1])) == 1 or max(conv.attrs["strides"], default=1) > 1
+    """Whether no call can gain from Winograd's convolution."""
+    if math.prod(_taps(conv.inputs[1])) == 1 or max(conv.attrs["strides"], default=1) > 1:
+        return True
+    shape = conv.inputs[0].shape
+    is_one_image = shape and shape[0] == 1 and all(isinstance(size, int) for size in shape)
+    return bool(is_one_image) and winograd_outlook(conv).form is None
 
 
 def pack_as_matrices(node: Node, weights: Constant) -> list[Recipe]:

@@ -10,7 +10,7 @@ from ortpy.compiler.graph.ir import Graph, Node
 from ortpy.runtime.constant import Constant
 
 # Balancing a row costs as much as about ten columns do, and starting a tile as ten steps of depth.
-MIN_DEPTH, MIN_COLUMNS, MIN_ROWS = 96, 96, 20
+MIN_DEPTH, MIN_COLUMNS, MIN_WEIGHTS, MIN_ROWS = 96, 96, 128 * 128, 20
 MIN_WINOGRAD_CHANNELS, MIN_WINOGRAD_PIXELS = 256, 400
 ZEN_5 = 0x1A
 PRODUCTS = ("ortpy.Linear", "ortpy.JoinedLinear", "ortpy.Conv")
@@ -35,7 +35,8 @@ def use_spare_adders(graph: Graph) -> None:
 
 
 def _pays(node: Node, depth: int, columns: int) -> bool:
-    return depth >= MIN_DEPTH and columns >= MIN_COLUMNS and _rows(node) >= MIN_ROWS
+    is_large = depth >= MIN_DEPTH and columns >= MIN_COLUMNS and depth * columns >= MIN_WEIGHTS
+    return is_large and _rows(node) >= MIN_ROWS
 
 
 def _pays_in_conv(conv: Node, weights: Constant) -> bool:
