@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ortpy.errors import Fail, InvalidArgument
+from ortpy.errors import InvalidArgument
+from ortpy.generation.causality import is_causal
 from ortpy.generation.folder import ModelFolder
 from ortpy.generation.sampling import Sampler
 from ortpy.generation.states import States
@@ -54,28 +55,12 @@ class Decoder:
         self.vocabulary_size: int | None = facts["vocabulary"]
         limits = [limit for limit in (stated_context, facts["context"]) if limit is not None]
         self.context_length: int | None = min(limits, default=None)
-        is_stepwise = facts["takes_one_token"] or (facts["is_merged"] and not self._is_causal())
+        is_stepwise = facts["takes_one_token"] or (
+            facts["is_merged"] and not is_causal(self._session, self._roles)
+        )
         self._piece_length = 1 if is_stepwise else PIECE_LENGTH
         if facts["takes_one_token"] and not any(role.is_state for role in self._roles):
             raise InvalidArgument("Decoder cannot drive a model that takes one token and no past")
-
-    def _is_causal(self) -> bool:
-        """Whether, after a past, a token's cache entries are independent of the next token.
-
-        A merged model's branch with a past may have been traced for a single token, without a mask.
-        """
-        entries = []
-        for following in (0, 1):
-            states = States(self._session, self._roles)
-            states.reserve(3)
-            states.advance([1])
-            try:
-                states.advance([0, following])
-            except Fail:
-                return False
-            growing = [(states.arrays[i], self._roles[i].axis) for i in states.indices]
-            entries.append([x.take([1], axis).tobytes() for x, axis in growing if axis >= 0])
-        return entries[0] == entries[1]
 
     def start(self) -> Sequence:
         """An empty sequence, with caches of its own."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ class States:
         self.windows = {role.window for role in roles if role.kind == Kind.WINDOW}
         self.arrays = {index: _zeros(roles[index]) for index in self.indices}
         self.length = self.capacity = 0
+        self.observer: Callable[..., None] | None = None  # of each step, as `Program.run` takes it
         self.furthest = 0  # the length that the caches have reached, even in a call that failed
         self.checkpoints: deque[tuple[int, dict[int, Array]]] = deque(maxlen=CHECKPOINTS)
 
@@ -60,7 +61,10 @@ class States:
             arguments[index] = self.arrays[index]
         for index in self.caches:
             arguments[index] = Donated(self.arrays[index])
-        logits, *results = self.session._execute(arguments, None)
+        if self.observer is None:
+            logits, *results = self.session._execute(arguments, None)
+        else:
+            logits, *results = self.session._observe(arguments, None, self.observer)
         # A cache that was written in place comes back as a view of the array that we hold.
         changed = {
             index: result

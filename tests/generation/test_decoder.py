@@ -97,6 +97,19 @@ def test_a_merged_model(open_decoder, style):
     assert (decoder._piece_length == 1) == (style == "unmasked")
 
 
+@pytest.mark.parametrize("style", ["concatenated", "unmasked"])
+def test_a_merged_model_whose_tokens_share_a_quantisation_scale(open_decoder, style):
+    model = decoder_model(style)
+    rounding = "u, s, z = DynamicQuantizeLinear(embedded) x0 = DequantizeLinear(u, s, z)"
+    place = next(i for i, node in enumerate(model.graph.node) if node.output[0] == "x0")
+    del model.graph.node[place]
+    for node in reversed(build(rounding, {}, []).graph.node):
+        model.graph.node.insert(place, node)
+    decoder = open_decoder(merged(model))
+    assert (decoder._piece_length == 1) == (style == "unmasked")
+    follow(decoder, all_logits(decoder_model("concatenated"), TOKENS[:9], onnxruntime), [8, 9], 0.2)
+
+
 def test_all_pieces_of_a_prompt_use_the_tables_for_its_whole_length(open_decoder):
     model = decoder_model("grouped")
     choice = """length = Shape<start = 1>(attention_mask) is_long = Greater(length, limit)

@@ -141,7 +141,7 @@ def _switch_on_final_length(graph: Graph, masks: list[Value]) -> list[Role]:
     """Long-context models choose their rotary tables by `If(length > limit)`. All the pieces of a
     prompt must choose as the whole prompt would, so the length becomes an input.
     """
-    lengths, roles = [mask.shape[-1:] for mask in masks if mask.shape], []
+    lengths, roles = [mask.shape[-1:] for mask in masks if mask.shape], list[Role]()
     for node in graph.nodes:
         test = node.inputs[0].made_by("Greater") if node.op == "If" else None
         if test and test.inputs[0].items in lengths and test.inputs[1].constant:
