@@ -163,9 +163,10 @@ static int locate(const Plane *p, const Lookup *lookup, BadIndex *bad) {
 
 // Signed sums and products wrap around just as unsigned ones do. The 1u keeps uint16 unsigned.
 #define ARITHMETIC(T) REDUCTION(add_##T, T, a + b) REDUCTION(multiply_##T, T, 1u * a * b)
-#define EXTREMES(T)                                    \
-    REDUCTION(maximum_##T, T, b > a || b != b ? b : a) \
-    REDUCTION(minimum_##T, T, b < a || b != b ? b : a)
+// NaN is tested apart, so that the comparison needs no branch.
+#define EXTREMES(T)                                       \
+    REDUCTION(maximum_##T, T, b != b ? b : b > a ? b : a) \
+    REDUCTION(minimum_##T, T, b != b ? b : b < a ? b : a)
 #define INTEGERS(bits)         \
     ARITHMETIC(uint##bits##_t) \
     EXTREMES(uint##bits##_t)   \
