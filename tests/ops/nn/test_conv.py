@@ -291,7 +291,7 @@ def test_few_output_channels_take_the_planar_kernel(op, seed):
 
 
 def test_planar_kernel_between_channels_last_layers():
-    consts = {"a": rand(24, 16, 1, 1), "b": rand(2, 24, 3, 3) / 9, "c": rand(20, 2, 1, 1)}
+    consts = {"a": rand(12, 16, 1, 1), "b": rand(2, 12, 3, 3) / 9, "c": rand(20, 2, 1, 1)}
     body = "p = Conv(x, a)  q = LeakyRelu(p)  r = Conv<pads=[1,1,1,1]>(q, b)  y = Conv(r, c)"
     assert "ortpy.PlanarConv" in steps(check(body, {"x": rand(2, 16, 20, 30)}, consts=consts))
 

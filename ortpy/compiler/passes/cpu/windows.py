@@ -162,8 +162,9 @@ def _wastes_lanes(node: Node, shape: list[int], is_planar: bool) -> bool:
     elif group != 1:  # the depthwise kernel fills its vectors with neighbouring pixels
         return is_planar and stays_planar and taps == inputs == 1
     if outputs <= FEW_CHANNELS:
-        # Channels-last rows that are read only once cost as much to transpose as to multiply.
-        return is_planar or taps > 1 or inputs <= 4 * FEW_CHANNELS
+        # With many inputs, a product of few columns fills its vectors along the depth instead.
+        is_deep = inputs > 4 * FEW_CHANNELS
+        return not is_deep or (is_planar if taps == 1 else node.op == "ortpy.ConvTranspose")
     is_light = inputs * taps <= SHALLOW_FILTER or outputs <= 2 * FEW_CHANNELS
     return (is_planar or inputs == 1) and stays_planar and is_light
 
