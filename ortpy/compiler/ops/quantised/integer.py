@@ -9,7 +9,7 @@ import numpy as np
 
 from ortpy._kernels.conv.window import Window
 from ortpy._kernels.dtypes import FLOAT32, INT32
-from ortpy.compiler.graph.ir import Fact, Node, Value
+from ortpy.compiler.graph.ir import Dim, Fact, Node, Value
 from ortpy.compiler.opdef import kernels
 from ortpy.compiler.opdef.builder import Builder, rank_of
 from ortpy.compiler.opdef.registry import INTERNAL, MICROSOFT, Lowered, composite, operator
@@ -165,7 +165,7 @@ def _fed_facts(node: Node) -> Fact:
         return Fact(dtype, product_facts(node).shape)
     rank = node.attrs["rank"]
     filters, *taps, _ = weights.shape or [None] * (rank + 2)
-    sizes = [None] * (rank + 1)
+    sizes: list[Dim | None] = [None] * (rank + 1)
     if all(isinstance(size, int) for size in taps):
         *sizes, _ = output_shape(Window(rank, taps, *settings[1:]), x)
     return Fact(dtype, [*sizes, filters])
