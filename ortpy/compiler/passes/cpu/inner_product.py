@@ -53,7 +53,6 @@ def _pays_in_conv(conv: Node, weights: Constant) -> bool:
 
 
 def _rows(node: Node) -> float:
-    shape = node.output.shape
-    if not shape or not all(isinstance(size, int) for size in shape[:-1]):
-        return math.inf
-    return math.prod(shape[:-1])
+    """A size that is not known may be large."""
+    shape = node.output.shape or (None, None)
+    return math.prod(size if isinstance(size, int) else MIN_WINOGRAD_PIXELS for size in shape[:-1])
