@@ -63,7 +63,7 @@ test-arm: build $(VENV)/.extra-test ## Build the Linux aarch64 wheel, and test i
 test-free-threaded: ## Run the thread tests on a Python without the GIL, from conda-forge
 	test -d $(FREE_THREADED) || micromamba create -qy -p $(FREE_THREADED) -c conda-forge python-freethreading pip
 	$(FREE_THREADED)/bin/python -m pip install --quiet . pytest
-	$(FREE_THREADED)/bin/python -P -m pytest -p targets.without_peers @tests/targets/selections/threads.txt
+	PYTHONSAFEPATH=1 $(FREE_THREADED)/bin/python -m pytest -p targets.without_peers @tests/targets/selections/threads.txt
 
 fuzz: build build/fuzz/seeds.pickle ## Load and run 200,000 damaged models
 	PYTHONPATH=tests $(BIN)/python -m fuzz --recorded build/fuzz/seeds.pickle $(FUZZ)

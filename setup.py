@@ -6,6 +6,7 @@ CC, CFLAGS and LDFLAGS are honoured. ORTPY_DEBUG=1 builds with checks and saniti
 its own: see `make test-debug`.
 """
 
+import gc
 import hashlib
 import os
 import platform
@@ -200,6 +201,7 @@ def extensions() -> list[Extension]:
         )
         for source in sorted(KERNELS.glob("*/*.pyx"))
     ]
+    gc.set_threshold(500_000)  # or the collector takes a third of Cython's time
     return cythonize(
         modules,
         build_dir=str(BUILD / "cython"),

@@ -143,10 +143,11 @@ class Windows(System):
 
     def python(self) -> Path:
         # numpy calls functions that wine's own C library lacks, so Python's copy takes its place.
+        # Left out are what would wait for a user, and WMI, in which `platform` would crash.
         settings = {
             "WINEPREFIX": str(self.folder / "wine"),
             "WINEDEBUG": "-all",
-            "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml=",
+            "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,wbemprox,winedbg.exe=",
             "WINEPATH": str(self.prefix / "Library" / "bin"),
             "LC_ALL": "C.UTF-8",
         }
@@ -191,15 +192,16 @@ class MacOS(System):
 
 
 def test(system: System, python: Path, wheel: Path, selection: list[str]) -> None:
-    """The installed wheel, and not the checkout: -P keeps the current folder off the path."""
+    """The installed wheel, and not the checkout, whose folder a safe path leaves out."""
     system.pip_install("--no-deps", wheel)
     answers = system.folder.relative_to(ROOT) / "answers"
     run(sys.executable, "tests/targets/real_model.py", answers, PYTHONPATH="benchmarks")
     run(
-        *(python, "-P", "-m", "pytest", "-p", "no:cacheprovider", "-p", "targets.without_peers"),
+        *(python, "-m", "pytest", "-p", "no:cacheprovider", "-p", "targets.without_peers"),
         *selection,
         ORTPY_REAL_MODEL=str(answers),
         PYTHONPATH="",
+        PYTHONSAFEPATH="1",
         PYTHONDONTWRITEBYTECODE="",
     )
 

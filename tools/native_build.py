@@ -43,8 +43,9 @@ def instruction_sets(machine: str) -> list[InstructionSet]:
     ):
         flags[name] = [*flags[parent], *own.split()]
         sets.append(InstructionSet(name, "EXTENSION" in traits, flags[name], instruction))
-    # Where there are vector sets, few CPUs run portable C, and it is not worth half the build.
-    portable = ["-DTARGET_PORTABLE", *(["-O1", "-ftree-vectorize"] if sets else [])]
+    # Few x86-64 CPUs run portable C, and on Arm only tests do: it is not worth half the build.
+    effort = {"x86_64": ["-O1", "-ftree-vectorize"], "aarch64": ["-Og"]}.get(machine, [])
+    portable = ["-DTARGET_PORTABLE", *effort]
     return [InstructionSet("portable", False, portable, ""), *sets]
 
 

@@ -23,6 +23,20 @@ def pytest_runtest_call():
 pytest_runtest_setup = pytest_runtest_call
 
 
+class Module(pytest.Module):
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            if (name := getattr(error.__cause__, "name", None)) not in ABSENT:
+                raise
+            pytest.skip(f"needs {name}", allow_module_level=True)
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return Module.from_parent(parent, path=module_path)
+
+
 def pytest_report_header():
     import ortpy
     from ortpy._kernels.runtime.core import TARGET

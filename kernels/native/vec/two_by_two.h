@@ -47,6 +47,7 @@ INLINE void add_steps_in_twos(Sums sums[][TILE_VECTORS], const Operand *const *x
                 *last = DOT_STEP(*last, vdupq_laneq_u32(words[rows / 2], 0), first);
                 *last = DOT_STEP(*last, vdupq_laneq_u32(words[rows / 2], 1), second);
             }
+            __asm__ volatile("");  // or GCC loads all the columns first, and spills sums for them
         }
     }
     regroup(sums, rows, vectors);
