@@ -38,6 +38,8 @@ def attempt(mutant, folder):
     options.intra_op_num_threads = mutant.pick([1] * 15 + [3])
     options.graph_optimization_level = ortpy.GraphOptimizationLevel(mutant.pick([0, 99, 99, 99]))
     options.precision = mutant.pick(["float32"] * 12 + ["bfloat16", "int16", "int8"])
+    options.use_deterministic_compute = mutant.rng.random() < 0.1
+    options.skip_padding = mutant.rng.random() < 0.3
     source = mutant.data
     if mutant.external_data is not None:
         (folder / DATA_FILE).write_bytes(mutant.external_data)

@@ -1,12 +1,13 @@
 """The ways in which a model or its feeds are damaged."""
 
 import contextlib
-import functools
 import random
 
 import numpy as np
 import onnx
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
+
+from ortpy.compiler.opdef.registry import OPERATORS
 
 SMALL = [-3, -2, -1, 0, 0, 1, 1, 2, 3, 4, 5, 7, 8, 16, 17, 33, 64, 100]
 LARGE = [
@@ -22,6 +23,13 @@ TEXTS = ["", "x", "\0", "é" * 300, "(", "...", "NOTSET", "VALID", "SAME_UPPER",
 ODD_FEEDS = [None, "text", b"\xff", 3, 2**70, [], [[1], [2, 3]], [None], {}, {1: "a"}, 1j, ...]
 ODD_DTYPES = [">f4", ">i8", "M8[s]", "U3", "S2", "V4", "O", "g", "i4,f4"]
 DATA_FILE = "weights.bin"
+ATTRIBUTE_TYPES = {
+    "int": AttributeProto.INT,
+    "float": AttributeProto.FLOAT,
+    "str": AttributeProto.STRING,
+    "Ints": AttributeProto.INTS,
+    "Floats": AttributeProto.FLOATS,
+}
 
 MUTATIONS = []
 
@@ -32,11 +40,6 @@ def mutation(weight):
         return function
 
     return register
-
-
-@functools.cache
-def schemas():
-    return {schema.name: schema for schema in onnx.defs.get_all_schemas()}
 
 
 class Mutant:
@@ -75,6 +78,10 @@ class Mutant:
 
     def node(self):
         return self.pick([n for g in (*self.graphs(), *self.model.functions) for n in g.node])
+
+    def signature(self, node):
+        """Ours, because onnx has no schemas for onnxruntime's own operators."""
+        return self.pick(OPERATORS[f"{node.domain}.{node.op_type}".lstrip(".")]).signature
 
     def stranger(self):
         """A node of another model."""
@@ -150,9 +157,10 @@ def attribute_value(m, attribute=None):
 
 @mutation(8)
 def new_attribute(m):
-    node = m.node()
-    name, described = m.pick(sorted(schemas()[node.op_type].attributes.items()))
-    a = node.attribute.add(name=name, type=int(described.type))
+    signature = m.signature(node := m.node())
+    name = m.pick(sorted(signature.attributes))
+    kind = ATTRIBUTE_TYPES[signature.annotations[name].partition(" |")[0]]
+    a = node.attribute.add(name=name, type=kind)
     a.ints.extend([1] * m.pick([1, 2, 2, 3, 4, 4, 6]))
     a.floats.append(1)
     attribute_value(m, a)
@@ -277,6 +285,21 @@ def wiring(m):
         case "result":
             graph = m.pick(graphs)
             m.pick([graph.output.add(), *graph.output]).name = m.pick(names)
+
+
+@mutation(4)
+def optional_input(m):
+    """It is one number, or has some of the sizes of another tensor."""
+    graph = m.model.graph
+    signature = m.signature(node := m.pick(graph.node))
+    at = m.rng.randrange(signature.required_inputs, len(signature.inputs))
+    holder = m.pick(m.arrays())
+    like = m.feeds[holder] if isinstance(holder, str) else numpy_helper.to_array(holder)
+    shape = m.pick([(), like.shape, like.shape[:1], like.shape[:2], like.shape[-1:]])
+    array = np.full(shape, m.pick(SMALL)).astype(m.pick([like.dtype, "f4", "i4", "i8"]))
+    node.input.extend([""] * (at + 1 - len(node.input)))
+    node.input[at] = f"added{len(graph.initializer)}"
+    graph.initializer.append(numpy_helper.from_array(array, node.input[at]))
 
 
 @mutation(4)
