@@ -42,7 +42,7 @@ cdef const IntegerGemmOps *integer_ops() noexcept nogil:
 cdef class IntegerFormat(Format):
     """The layout that this CPU's instructions need."""
 
-    def __init__(self):
+    def __cinit__(self):
         self.lanes, self.panel_width, self.value_size = ops.lanes, ops.panel_width, ops.value_size
         self.has_byte_dot, self.has_fast_pairs = ops.has_byte_dot, not ops.signed_x
         self.pack_with_excess = ops.pack_with_excess

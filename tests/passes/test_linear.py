@@ -13,11 +13,13 @@ def computing(session):
     return [step for step in steps(session) if step != "Transpose"]
 
 
-@pytest.mark.parametrize(("op", "weights"), [("Conv", (6, 2)), ("ConvTranspose", (4, 3))])
-def test_scales_and_shifts_go_into_the_weights(op, weights):
+@pytest.mark.parametrize(
+    ("op", "weights", "step"), [("Conv", (6, 2), "Conv"), ("ConvTranspose", (4, 3), "PlanarConv")]
+)
+def test_scales_and_shifts_go_into_the_weights(op, weights, step):
     consts = {"w": rand(*weights, 3, 3), "s": rand(6, 1, 1), "t": rand(1, 6, 1, 1), "k": f32(3)}
     body = f"a = {op}<group=2>(x, w)  b = Sub(a, t)  c = Mul(s, b)  d = Div(c, k)  y = Add(k, d)"
-    assert computing(check(body, {"x": rand(1, 4, 5, 5)}, consts=consts)) == [f"ortpy.{op}"]
+    assert computing(check(body, {"x": rand(1, 4, 5, 5)}, consts=consts)) == [f"ortpy.{step}"]
 
 
 @pytest.mark.parametrize("scale", [0, np.inf])
