@@ -12,6 +12,7 @@ import os
 import platform
 import re
 import shlex
+import shutil
 import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
@@ -163,9 +164,11 @@ class BuildWithDigest(build_py):
     """The cache's key has this digest of the sources, so that a build uses no other's entries."""
 
     def run(self) -> None:
-        super().run()
         if self.editable_mode:
-            return
+            return super().run()
+        # What an earlier release left there would end up in the wheel.
+        shutil.rmtree(Path(self.build_lib, "ortpy"), ignore_errors=True)
+        super().run()
         digest = hashlib.sha256(repr([DEBUG, compiler_command(), words_of("CFLAGS")]).encode())
         for file in sorted([*Path("ortpy").rglob("*.py"), *KERNELS.rglob("*")]):
             if file.suffix in (".py", ".pyx", ".pxd", ".c", ".h"):
