@@ -31,7 +31,9 @@ def _resized(node: Node) -> Fact:
     if sizes is not None and sizes.items:
         if node.attrs["keep_aspect_ratio_policy"] == "stretch":
             lengths = list(sizes.items)
-    elif scales is not None and (factors := scales.array()) is not None:
+    elif (
+        scales is not None and (factors := scales.array()) is not None and factors.dtype.kind == "f"
+    ):
         lengths = list(map(_scaled, [x.shape[axis] for axis in axes], factors.ravel().tolist()))
     for index, axis in enumerate(axes):
         shape[axis] = lengths[index] if len(lengths) == len(axes) else None

@@ -20,13 +20,18 @@ def _bins(length: Dim | None, onesided: int) -> Dim | None:
     return length // 2 + 1 if isinstance(length, int) else None
 
 
+def _whole(value: Value | None) -> int | None:
+    number = None if value is None else value.scalar()
+    return number if isinstance(number, int) else None
+
+
 def _dft_facts(node: Node) -> Fact:
     x, given_length, given_axis = node.inputs[0], node.input(1), node.input(2)
-    axis = -2 if given_axis is None else given_axis.scalar()
+    axis = -2 if given_axis is None else _whole(given_axis)
     if not x.shape or axis is None:
         return Fact(x.dtype, x.shape and [None] * len(x.shape))
     shape: list[Dim | None] = list(x.shape)
-    axis, length = axis % len(shape), given_length.scalar() if given_length else None
+    axis, length = axis % len(shape), _whole(given_length)
     if node.attrs["inverse"] and node.attrs["onesided"]:
         shape[axis], shape[-1] = length, 1
     else:
@@ -62,11 +67,11 @@ def dft_17(
 
 def _stft_facts(node: Node) -> Fact:
     x, window, given_length = node.inputs[0], node.input(2), node.input(3)
-    length = given_length.scalar() if given_length else None
+    length = _whole(given_length)
     if window and window.shape:
         length = window.shape[0]
     batch, samples = x.shape[:2] if x.rank in (2, 3) else (None, None)
-    step, frames = node.inputs[1].scalar(), None
+    step, frames = _whole(node.inputs[1]), None
     if isinstance(samples, int) and isinstance(length, int) and step:
         frames = (samples - length) // step + 1
     return Fact(x.dtype, [batch, frames, _bins(length, node.attrs["onesided"]), 2])

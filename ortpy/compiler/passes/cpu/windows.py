@@ -178,6 +178,8 @@ def pool_axis_by_axis(g: Builder, node: Node) -> Results:
     pads = attrs.get("pads") or (0,) * 2 * rank
     if len(node.outputs) > 1 or not len(strides) == len(dilations) == len(pads) / 2 == rank:
         return None
+    if min((*taps, *strides), default=0) < 1:  # the kernel refuses these, and they split for ever
+        return None
     if math.prod(taps) < 2 * sum(n * math.prod(strides[i + 1 :]) for i, n in enumerate(taps)):
         return None
     y = node.inputs[0]
