@@ -77,7 +77,14 @@ class FileStore(Store):
             self.descriptor = None
 
     def status(self) -> os.stat_result:
-        return os.stat(self.stamp.path if self.descriptor is None else self.descriptor)
+        """Always of the open file: given a path, Windows means another time by `st_ctime`."""
+        if self.descriptor is not None:
+            return os.fstat(self.descriptor)
+        descriptor = open_for_reading(self.stamp.path)
+        try:
+            return os.fstat(descriptor)
+        finally:
+            os.close(descriptor)
 
     def check_unchanged(self) -> None:
         """A copy may restore the time of modification, but never that of the last change."""

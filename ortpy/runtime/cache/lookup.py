@@ -105,7 +105,8 @@ class Lookup:
         except (FileNotFoundError, NotADirectoryError):
             return None
         except BadEntry as error:
-            self._discard(name, error)
+            # The traceback keeps the file mapped, and Windows could then not remove it.
+            self._discard(name, error.with_traceback(None))
             return None
         except (OSError, ValueError) as error:
             self.log(WARNING, f"cannot read {self.folder.path_of(name)!r}: {_cause(error)}")
