@@ -35,6 +35,10 @@ class Input:
             self.default = self.convert(default)
 
     def convert(self, value: Any) -> Any:
+        # An unpickled array has a dtype that is equal to ours, but another object.
+        is_familiar = type(value) is np.ndarray and value.shape == self.accepted_shape
+        if is_familiar and self.dtype is not None and value.dtype == self.dtype:
+            return value
         value = convert(value, self.type, f"input '{self.name}'")
         if self.dtype is not None:
             self.accepted_shape = value.shape

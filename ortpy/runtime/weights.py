@@ -23,6 +23,7 @@ from ortpy.runtime.labels import blame
 from ortpy.runtime.plan import PARTS, Plan, Recipe, holds_parts
 
 BYTES_FOR_A_THREAD = 1 << 20  # starting one takes as long as packing a tenth of this
+LARGE_BYTES = 16 << 20
 MAX_BYTES_IN_FLIGHT = 128 << 20  # read but not yet packed; one larger weight goes alone
 
 Weight = Constant | Recipe
@@ -54,7 +55,7 @@ class WeightStore:
     def load(self, plan: Plan, threads: int = 1) -> None:
         self._find_in_plan(plan)
         for wanted in self._rounds:
-            _in_parallel(self._load_one, list(wanted.values()), threads)
+            _in_parallel(self._load_one, sorted(wanted.values(), key=_urgency), threads)
         self._rounds.clear()
 
     def _find_in_plan(self, plan: Plan) -> None:
@@ -125,6 +126,12 @@ def _bytes_read(weight: Any) -> int:
     if isinstance(weight, Constant):
         return weight.size * numpy_type(weight.dtype).itemsize
     return sum(map(_bytes_read, weight.parts()))
+
+
+def _urgency(job: tuple[Weight, object]) -> int:
+    """A weight is in memory twice while it is packed, so large ones go while there is room."""
+    size = _bytes_read(job[0]) if isinstance(job[0], Recipe) else 0
+    return -size if size > LARGE_BYTES else 0
 
 
 def _in_parallel(
