@@ -67,7 +67,7 @@ def dft_17(
 
 def _stft_facts(node: Node) -> Fact:
     x, window, given_length = node.inputs[0], node.input(2), node.input(3)
-    length = _whole(given_length)
+    length: Dim | None = _whole(given_length)
     if window and window.shape:
         length = window.shape[0]
     batch, samples = x.shape[:2] if x.rank in (2, 3) else (None, None)

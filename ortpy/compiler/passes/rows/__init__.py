@@ -76,7 +76,7 @@ def _selects_rows(node: Node) -> bool:
         return set(taps) == {1} and max(node.attrs["strides"], default=1) > 1
     if node.op not in ("Gather", "Slice") or node.inputs[0].producer is None:
         return False
-    before, after = node.inputs[0].shape or (), node.output.shape or ()
+    before, after = list(node.inputs[0].shape or ()), list(node.output.shape or ())
     keeps_columns = len(before) > 1 and before[-1:] == after[-1:]
     is_wide = keeps_columns and isinstance(before[-1], int) and before[-1] >= LEAST_WIDTH
     return is_wide and all(use.op == node.op for use in node.inputs[0].uses)
