@@ -2,6 +2,7 @@ import errno
 import logging
 import os
 import pickle
+import re
 import subprocess
 import sys
 import time
@@ -179,6 +180,19 @@ def test_a_damaged_entry_costs_a_warning_and_is_replaced(cache, caplog, damage):
     assert_right(load())
     assert len(caplog.records) == 1 and "is not used" in caplog.text
     assert entry.read_bytes() == whole
+
+
+def test_an_entry_that_misnames_its_external_data_is_replaced(cache):
+    save(0, is_external=True)
+    load()
+    (entry,) = entries(cache)
+    whole = entry.read_bytes()
+    damaged = re.sub(rb"(data\W+)data", rb"\1dada", whole, count=1)
+    assert damaged != whole
+    entry.unlink()
+    entry.write_bytes(damaged)
+    assert_right(load())
+    assert entry.read_bytes() != damaged
 
 
 def test_another_models_entry_under_this_name_is_refused(cache, caplog):

@@ -6,6 +6,7 @@ differ only in that data, so any of them tells which files to digest.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -58,6 +59,9 @@ class Lookup:
         locations, store = list(self.source.external.locations), self.source.store
         name = self._name_for(locations)
         self.source.check_unchanged()  # or the name could be that of other weights
+        # Another process has been quicker, or `find` could not tell whose a damaged entry was.
+        if os.path.lexists(self.folder.path_of(name)) and (found := self._read(name)):
+            return found
         summary = {
             "name": name,
             "model": store.stamp.path if isinstance(store, FileStore) else "",
