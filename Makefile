@@ -39,7 +39,8 @@ test-targets: build $(VENV)/.extra-test ## Test the micro-kernels of each instru
 	ORTPY_REQUIRE_NEON=1 $(BIN)/python -m pytest -q tests/targets/test_micro_kernels.py
 
 test-debug: build $(VENV)/.extra-test ## Run the tests and real models under sanitizers
-	ORTPY_DEBUG=1 $(BIN)/python setup.py --quiet build --build-lib build/debug/lib
+	ORTPY_ISA=$$($(BIN)/python -c 'from ortpy._kernels.runtime.core import ISA; print(ISA)') \
+		ORTPY_DEBUG=1 $(BIN)/python setup.py --quiet build --build-lib build/debug/lib
 	PYTHONPATH=tests:benchmarks $(BIN)/python -m safety.real_models save build/debug/answers.npz
 	$(SANITIZED) $(BIN)/python -m safety.real_models compare build/debug/answers.npz
 	$(SANITIZED) $(BIN)/python -m pytest -q --capture=sys $(DEBUG_TESTS)

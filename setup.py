@@ -115,10 +115,18 @@ def finished(generated: Path) -> str:
     return text
 
 
+def compiler_for(folder: Path, flags: list[str]) -> Compiler:
+    objects = folder / "objects" / PLATFORM
+    return Compiler(compiler_command(), machine(), objects, [*flags, *words_of("CFLAGS")])
+
+
 class BuildKernels(build_ext):
     def build_extensions(self) -> None:
-        flags = [*(DEBUG_FLAGS if DEBUG else RELEASE_FLAGS), *words_of("CFLAGS")]
-        compiler = Compiler(compiler_command(), machine(), BUILD / "objects" / PLATFORM, flags)
+        compiler = compiler_for(BUILD, DEBUG_FLAGS if DEBUG else RELEASE_FLAGS)
+        if DEBUG and (isa := os.environ.get("ORTPY_ISA")):
+            # Sanitizing the kernels that will not run would take half the time.
+            release = compiler_for(Path("build"), RELEASE_FLAGS)
+            compiler.stand_ins = {set_.name: release for set_ in compiler.sets if set_.base != isa}
         units = {}
         for extension in self.extensions:
             generated, *native = map(Path, extension.sources)

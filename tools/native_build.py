@@ -31,22 +31,25 @@ class InstructionSet(NamedTuple):
     is_extension: bool
     flags: list[str]
     instruction: str
+    base: str  # the value of ORTPY_ISA under which it runs
 
 
 def instruction_sets(machine: str) -> list[InstructionSet]:
     """The machine's rows of instruction_sets.h, after portable C."""
     table = (NATIVE / "instruction_sets.h").read_text(encoding="utf-8")
     rows = table.partition(f"#define {machine.upper()}_SETS(X)")[2].partition("\n\n")[0]
-    sets, flags = [], {"portable": list[str]()}
+    sets, flags, bases = [], {"portable": list[str]()}, dict[str, str]()
     for name, parent, traits, own, instruction in re.findall(
         r'X\((\w+), (\w+), \d+, ([^,]+), "(.*?)", "(.*?)"', rows
     ):
         flags[name] = [*flags[parent], *own.split()]
-        sets.append(InstructionSet(name, "EXTENSION" in traits, flags[name], instruction))
+        is_extension = "EXTENSION" in traits
+        bases[name] = bases[parent] if is_extension else name
+        sets.append(InstructionSet(name, is_extension, flags[name], instruction, bases[name]))
     # Few x86-64 CPUs run portable C, and on Arm only tests do: it is not worth half the build.
     effort = {"x86_64": ["-O1", "-ftree-vectorize"], "aarch64": ["-Og"]}.get(machine, [])
     portable = ["-DTARGET_PORTABLE", *effort]
-    return [InstructionSet("portable", False, portable, ""), *sets]
+    return [InstructionSet("portable", False, portable, "", "portable"), *sets]
 
 
 def headers_of(source: Path) -> set[Path]:
@@ -79,6 +82,7 @@ class Compiler:
     ) -> None:
         self.command, self.machine, self.folder = list(command), machine, folder
         self.last_flags = list(last_flags)
+        self.stand_ins: dict[str, Compiler] = {}  # by instruction set: what compiles its kernels
 
     @functools.cached_property
     def sets(self) -> list[InstructionSet]:
@@ -126,9 +130,12 @@ class Compiler:
         best_first = "".join(f"X({set_.name})" for set_ in reversed(sets))
         listing = [f"-DFAMILY={family.stem}", f"-DBUILT_FOR={best_first}"]
         return [
-            *(self._unit(family, s.name, ["-O3", f"-DTARGET={s.name}", *s.flags]) for s in sets),
+            *(self.stand_ins.get(set_.name, self)._variant(family, set_) for set_ in sets),
             self._unit(NATIVE / "variants.c", f"variants/{family.stem}", listing),
         ]
+
+    def _variant(self, family: Path, set_: InstructionSet) -> Unit:
+        return self._unit(family, set_.name, ["-O3", f"-DTARGET={set_.name}", *set_.flags])
 
     def _unit(self, source: Path, variant: str, flags: Sequence[str]) -> Unit:
         built = self.folder / variant / source.parent.name / f"{source.stem}.o"
