@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import platform
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -81,7 +82,10 @@ def test_a_spawned_process_runs_a_pickled_session(saved):
         assert_same(pool.apply(session.run, (None, {"x": X}))[0], WANT, 1e-4)
 
 
-def test_ctrl_c_stops_an_endless_loop():
+def test_ctrl_c_stops_an_endless_loop(request):
+    # A shell starts its background jobs with the signal ignored.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     session = load(build(ENDLESS, {"x": f32([1])}))
     with pytest.raises(KeyboardInterrupt):
         threading.Timer(0.3, _thread.interrupt_main).start()
