@@ -80,7 +80,7 @@ def _run_command(parser: ArgumentParser, name: str, arguments: list[str]) -> int
         parser.error(f"there is no file or command {name!r}")
     try:
         if os.name == "posix":  # so that signals reach it
-            os.execv(path, [name, *arguments])
+            os.execv(path, [path, *arguments])  # Python finds its environment by that first word
         return subprocess.call([path, *arguments])
     except OSError as error:
         parser.error(f"cannot start {path!r}: {error.strerror}")

@@ -1,7 +1,6 @@
 """What the build promises: detection, old compilers, sanitizers and room for a plan."""
 
 import re
-import runpy
 import shutil
 import subprocess
 import sys
@@ -9,7 +8,7 @@ from contextlib import chdir
 from pathlib import Path
 
 import pytest
-from native_build import DEBUG_FLAGS, NATIVE, Compiler, instruction_sets
+from native_build import DEBUG_FLAGS, Compiler, instruction_sets
 from targets.toolchain import HOST, ROOT, TESTS, Toolchain
 
 from ortpy._kernels.runtime.core import ISA, TARGET
@@ -62,6 +61,16 @@ def test_the_debug_build_sees_signed_overflow(tmp_path):
     assert "signed integer overflow" in done.stderr
 
 
+COMPILE_AS_SETUP_DOES = """
+import pathlib, subprocess, sys, setup
+source = pathlib.Path(sys.argv[1])
+declarations, generated = setup.stage_declarations(), source.with_suffix(".c")
+subprocess.run([sys.executable, "-m", "cython", "-3", f"-I{declarations}", source], check=True)
+generated.write_text(setup.finished(generated))
+subprocess.run(["cc", "-fsyntax-only", "-Ikernels/native", *setup.python_flags(), generated])
+"""
+
+
 def test_a_plan_that_does_not_fit_does_not_compile(tmp_path):
     pytest.importorskip("Cython")
     source = tmp_path / "greedy.pyx"
@@ -72,15 +81,9 @@ def test_a_plan_that_does_not_fit_does_not_compile(tmp_path):
         "cdef char read(Call *call):\n"
         "    return (<Small *>call.plan).text[0] + (<const Large *>call.plan).text[0]\n"
     )
-    with chdir(ROOT):
-        setup = runpy.run_path("setup.py")
-        declarations = setup["stage_declarations"]()
-        subprocess.run(
-            [sys.executable, "-m", "cython", "-3", f"-I{declarations}", source], check=True
-        )
-        source.with_suffix(".c").write_text(setup["finished"](source.with_suffix(".c")))
-        command = ["cc", "-fsyntax-only", f"-I{NATIVE}", *setup["python_flags"]()]
-        done = subprocess.run([*command, source.with_suffix(".c")], capture_output=True, text=True)
+    # In a process of its own, since setuptools cannot be imported after pip.
+    command = [sys.executable, "-c", COMPILE_AS_SETUP_DOES, source]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert len(re.findall("error: .*too large for call.plan", done.stderr)) == 1
     assert "Large" in done.stderr
 
