@@ -78,7 +78,8 @@ lint: build $(VENV)/.extra-lint ## Run the linters and the type checker
 	$(BIN)/ruff format --check .
 	PATH="$(abspath $(BIN)):$$PATH" cython-lint kernels/*/*.pyx kernels/*/*.pxd
 	$(BIN)/mypy
-	$(BIN)/python -m mypy.stubtest ortpy._kernels --ignore-missing-stub --ignore-disjoint-bases
+	$(BIN)/python -m mypy.stubtest ortpy._kernels --mypy-config-file pyproject.toml \
+		--ignore-missing-stub --ignore-disjoint-bases
 
 format: $(VENV)/.extra-lint ## Format the Python and C files
 	$(BIN)/ruff format .
