@@ -11,6 +11,12 @@ from ortpy._kernels.runtime.core cimport (
 )
 
 
+cdef extern from "Python.h":
+    const Py_ssize_t PY_SSIZE_T_MAX
+    object PyUnicode_Split(object text, PyObject *delimiter, Py_ssize_t most_cuts)
+    int PyList_SetSlice(object items, Py_ssize_t begin, Py_ssize_t end, object others) except -1
+
+
 def holds_only_str(array):
     """Whether a numpy array is dense, and each of its elements is exactly a `str`."""
     cdef Py_buffer view
@@ -108,14 +114,16 @@ cdef class Splitter(Kernel):
 
 cdef class StringSplit(Splitter):
     """An empty delimiter stands for any run of white space."""
-    cdef object delimiter, most_cuts
+    cdef str delimiter
+    cdef int64_t most_cuts
 
     def __init__(self, str delimiter, int64_t most_cuts):
-        self.delimiter, self.most_cuts, self.padding = delimiter or None, most_cuts, ""
+        self.delimiter, self.most_cuts, self.padding = delimiter, most_cuts, ""
 
     cdef int append_parts(self, str text, list parts) except -1:
-        parts += text.split(self.delimiter, self.most_cuts)
-        return 0
+        cdef PyObject *delimiter = <PyObject *>self.delimiter if self.delimiter else NULL
+        found = PyUnicode_Split(text, delimiter, self.most_cuts)
+        return PyList_SetSlice(parts, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX, found)
 
 
 cdef class SplitIntoWords(Splitter):
