@@ -122,7 +122,7 @@ CATALOGUE = {
     "smollm2-gqa": Source(from_llama_checkpoint(SMOLLM2), inputs.smollm2_prompt, HUB),
     "smollm2-360m": Source(
         from_llama_checkpoint(SMOLLM2_360M, for_speed=True),
-        lambda: {"input_ids": np.array([inputs.PASSAGE], np.int64)},
+        partial(inputs.smollm2_prompt, layers=32, heads=5),
         HUB,
     ),
     "sklearn-forest": Source(recipes.digit_forest, inputs.digits, ("sklearn", "skl2onnx")),

@@ -93,10 +93,10 @@ def arabic_letters() -> Feed:
     }
 
 
-def smollm2_cache(length: int) -> Feed:
+def smollm2_cache(length: int, layers: int = 30, heads: int = 3) -> Feed:
     return {
-        f"past_key_values.{layer}.{kind}": noise(1, 3, length, 64, scale=scale, seed=layer)
-        for layer in range(30)
+        f"past_key_values.{layer}.{kind}": noise(1, heads, length, 64, scale=scale, seed=layer)
+        for layer in range(layers)
         for kind, scale in (("key", 1), ("value", 0.1))
     }
 
@@ -110,9 +110,9 @@ def smollm2_step(past: int = 22, new: int = 2) -> Feed:
     }
 
 
-def smollm2_prompt() -> Feed:
+def smollm2_prompt(**sizes: int) -> Feed:
     ids = np.array([PASSAGE], np.int64)
-    return {"input_ids": ids, "attention_mask": np.ones_like(ids), **smollm2_cache(0)}
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), **smollm2_cache(0, **sizes)}
 
 
 def t5_step() -> Feed:
