@@ -24,8 +24,3 @@ cdef int flip_of(int dtype, const char *role) except -1 nogil
 cdef int expect_one(const Tensor *tensor, int dtype, const char *role) except -1 nogil
 # Gives `y` the shape of `x`, which is no scalar, with another last dimension.
 cdef int shape_columns(Tensor *y, int dtype, const Tensor *x, int64_t columns) except -1 nogil
-
-
-# Where one of nearly equal parts begins.
-cdef inline int64_t share_of(int64_t total, int64_t part, int64_t parts) noexcept nogil:
-    return total // parts * part + min(part, total % parts)
